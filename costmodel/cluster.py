@@ -29,6 +29,7 @@ class Device:
     flops_per_s: tuple[tuple[str, float], ...]  # dense peak rate by dtype name, such as "float32"
     memory_bandwidth_bytes_per_s: float
     launch_s: float  # no op takes less
+    overlap: float = 0.0  # the share of a background collective's time that compute can hide
 
     def rate(self, dtype: str) -> float:
         """Peak FLOP/s in `dtype`. One that isn't listed, such as an integer, runs like float32."""

@@ -5,8 +5,9 @@ unchanged. Gradients are taken to be None at the start, as `zero_grad` leaves th
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from costmodel.collectives import ALL_REDUCE, ALL_TO_ALL
@@ -44,6 +45,14 @@ class _Ledger:
         self.add(_TEMPORARIES, size)
         self.add(_TEMPORARIES, -size)
 
+    def repeat_since(self, before: Sequence[int], more: int) -> None:
+        """Change as much again as since `before`, `more` times."""
+        self.parts = [
+            now + more * (now - then) for now, then in zip(self.parts, before, strict=True)
+        ]
+        self.total = sum(self.parts)
+        self._fullest, self._most = tuple(self.parts), self.total
+
     def fullest(self) -> tuple[int, ...]:
         """Since the last call."""
         *parts, temporaries = self._fullest
@@ -63,12 +72,21 @@ class _Block:
         self._ledger.add(self._kind, -self._size)
 
 
-def peaks(setting: Setting, assignment: Assignment, schedule: Schedule) -> Peaks:
-    return _Step(setting, assignment, schedule).play()
+def peaks(
+    setting: Setting,
+    assignment: Assignment,
+    schedule: Schedule,
+    copies: Mapping[Op, int] | None = None,
+) -> Peaks:
+    """In an abridged graph, one block stands for several: its ops have that many `copies`."""
+    return _Step(setting, assignment, schedule, copies or {}).play()
 
 
 class _Step:
-    def __init__(self, setting: Setting, assignment: Assignment, schedule: Schedule) -> None:
+    def __init__(
+        self, setting: Setting, assignment: Assignment, schedule: Schedule, copies: Mapping[Op, int]
+    ) -> None:
+        self._copies = copies
         self._setting, self._assignment, self._schedule = setting, assignment, schedule
         self._graph, self._mesh, self._ledger = setting.graph, assignment.mesh, _Ledger()
         self._block = functools.partial(_Block, self._ledger)
@@ -80,19 +98,26 @@ class _Step:
     def play(self) -> Peaks:
         graph, ledger = self._graph, self._ledger
         stored = {op: self._price(op) for op in graph.ops if op.kind in kinds.SOURCES}
-        for memory in stored.values():
-            ledger.add(_PARAMETERS, memory.parameter_bytes)
-            ledger.add(_OPTIMIZER, memory.optimizer_bytes)
+        copies = {op: self._copies.get(op, 1) for op in stored}
+        for op, memory in stored.items():
+            ledger.add(_PARAMETERS, copies[op] * memory.parameter_bytes)
+            ledger.add(_OPTIMIZER, copies[op] * memory.optimizer_bytes)
             ledger.add(_ACTIVATIONS, memory.activation_bytes)
         for _ in range(min(graph.micro_batches, 2)):  # the second is like all later ones
             forward, backward = self._forward(), self._backward()
-        self._weights.clear()
-        self._sums.clear()  # the last micro-batch turns them into gradients, which are no larger
+        # The last micro-batch turns the sums into gradients, which are no larger.
+        for op, _ in self._repeating(running_order(graph)):
+            ways: list[Way] = [*op.outputs, *(Use(op, at) for at in range(len(op.inputs)))]
+            for way in ways if self._weights else ():
+                self._weights.pop(way, None)
+                self._sums.pop(way, None)
         for op, memory in stored.items():
-            ledger.add(_GRADIENTS, memory.gradient_bytes - self._collected.get(op, 0))
+            ledger.add(
+                _GRADIENTS, copies[op] * (memory.gradient_bytes - self._collected.get(op, 0))
+            )
         ledger.briefly(self._bucket_bytes(stored))
         gradients = ledger.fullest()
-        sizes = [memory.gradient_bytes for memory in stored.values()]
+        sizes = [x.gradient_bytes for op, x in stored.items() for _ in range(copies[op])]
         optimizer = OPTIMIZERS[self._setting.optimizer]
         ledger.briefly(optimizer.temporary_bytes(self._mesh.cluster.device, sizes))
         there, back = (
@@ -100,10 +125,20 @@ class _Step:
         )
         return Peaks(there, back, gradients, ledger.fullest())
 
+    def _repeating(
+        self, order: Sequence[tuple[Op, list[Value]]]
+    ) -> Iterator[tuple[Op, list[Value]]]:
+        """Goes through `order`. What a block that stands for many leaves behind counts for all."""
+        for copies, run in itertools.groupby(order, lambda item: self._copies.get(item[0], 1)):
+            before = tuple(self._ledger.parts)
+            yield from run
+            if copies > 1:
+                self._ledger.repeat_since(before, copies - 1)
+
     def _forward(self) -> dict[Op, tuple[int, ...]]:
         values: dict[Value, Held[Any]] = {}
         fullest = {}
-        for op, frees in running_order(self._graph):
+        for op, frees in self._repeating(running_order(self._graph)):
             held = [self._move(Use(op, at), values[x]) for at, x in enumerate(op.inputs)]
             if op.target:
                 held = self._call(op, held)
@@ -170,7 +205,7 @@ class _Step:
     def _backward(self) -> dict[Op, tuple[int, ...]]:
         gradients: dict[Value, Any] = {}
         fullest = {}
-        for op, _ in reversed(running_order(self._graph)):
+        for op, _ in self._repeating(running_order(self._graph)[::-1]):
             if self._graph.runs_backward(op):
                 self._send_back(op, self._differentiate(op, gradients), gradients)
                 fullest[op] = self._ledger.fullest()

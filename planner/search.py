@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +16,7 @@ from planner.options import AUTO, MOST_AXES, RANDOM, Options
 from planner.pins import Demands, resolve_pins
 from planner.plan import Program
 from planner.savings import Saving
+from planner.solver import Deadline
 from planner.spaces import Automatic, Solving, Style
 from planner.styles import BASELINES, divides_batch
 
@@ -37,7 +37,7 @@ class Outcome:
 
 
 def search(graph: Graph, cluster: Cluster, options: Options, modules: Sequence[str]) -> Outcome:
-    deadline = time.monotonic() + options.time_limit if options.time_limit else None
+    deadline = Deadline(options.time_limit or None)
     options.check_mesh(cluster)
     demands = resolve_pins(graph, options, cluster.devices, modules)
     limit_bytes = options.memory_bytes or cluster.device.usable_bytes

@@ -3,7 +3,6 @@
 import functools
 import math
 import sys
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -17,7 +16,7 @@ from planner.pins import Demands, demands_in, serves_pin
 from planner.problem import Folded, Statement
 from planner.savings import Saving
 from planner.setting import Assignment
-from planner.solver import solve
+from planner.solver import Deadline, solve
 from planner.strategies import WHOLE, Option, Strategy
 from planner.styles import divides_batch, style_options
 from planner.subdimensions import spread
@@ -55,7 +54,7 @@ class Space(Protocol):
 class Solving:
     """Solves one mesh at a time under some pins, and notes the least bound that no limit raised."""
 
-    def __init__(self, demands: Demands, deadline: float | None) -> None:
+    def __init__(self, demands: Demands, deadline: Deadline) -> None:
         self._demands, self._deadline = demands, deadline
         self.lower_bound_s = math.inf
         self.blocked: Op | None = None  # the last op that had no strategy on a mesh
@@ -69,7 +68,7 @@ class Solving:
         return Folded(saving, self.demands(saving.setting.graph))
 
     def out_of_time(self) -> bool:
-        return self._deadline is not None and time.monotonic() > self._deadline
+        return self._deadline.expired()
 
     def best(
         self,

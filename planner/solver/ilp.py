@@ -5,12 +5,13 @@ limited by work done, which keeps the answer deterministic.
 """
 
 import math
-import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from planner.solver.deadline import Deadline
 from planner.solver.problem import Choices, Problem
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 # Coefficients stay under 2**COEFFICIENT_BITS, and their sum under 2**SUM_BITS, inside an int64.
 COEFFICIENT_BITS = 44
 SUM_BITS = 60
+POLL_S = 0.02
 
 
 class Answer(NamedTuple):
@@ -33,7 +35,7 @@ def size(problem: Problem) -> int:
     return sum(int(np.count_nonzero(table < math.inf)) for table in _cost_tables(problem))
 
 
-def solve(problem: Problem, *, ceiling: float, work: float, deadline: float | None) -> Answer:
+def solve(problem: Problem, *, ceiling: float, work: float, deadline: Deadline) -> Answer:
     """Look for the cheapest choices within the limit, among those that cost under `ceiling`.
 
     `work` is in CP-SAT's deterministic seconds. Costs and usages are rounded down, so the bound
@@ -65,8 +67,8 @@ def solve(problem: Problem, *, ceiling: float, work: float, deadline: float | No
         model.add(usage <= math.floor(slack * scale))
 
     solver = cp_model.CpSolver()
-    _configure(solver, work, deadline)
-    status = solver.solve(model)
+    _configure(solver, work)
+    status = _run(solver, model, deadline)
     if status == cp_model.INFEASIBLE:
         return Answer(None, ceiling)
     assert status != cp_model.MODEL_INVALID, model.validate()
@@ -127,13 +129,26 @@ def _integers(values: np.ndarray, scale: float) -> list[int]:
     return [int(value) for value in (values * scale).tolist()]
 
 
-def _configure(solver: "CpSolver", work: float, deadline: float | None) -> None:
+def _run(solver: "CpSolver", model: "CpModel", deadline: Deadline) -> Any:
+    """Solve on another thread: Python runs signal handlers only while this one is free."""
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(solver.solve, model)
+        try:
+            while not deadline.expired() and not running.done():
+                wait([running], POLL_S)
+        finally:
+            # A request to stop is lost if it comes before the search has begun.
+            while not running.done():
+                solver.stop_search()
+                wait([running], POLL_S)
+    return running.result()
+
+
+def _configure(solver: "CpSolver", work: float) -> None:
     parameters = solver.parameters
     parameters.num_workers = 1
     parameters.catch_sigint_signal = False
     parameters.max_deterministic_time = work
-    if deadline is not None:
-        parameters.max_time_in_seconds = max(0.0, deadline - time.monotonic())
     # The linear relaxation is nearly tight, so it gets every row at once. Preprocessing and
     # cutting planes then cost more time than they save.
     parameters.linearization_level = 2

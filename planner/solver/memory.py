@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.solver import ilp
-from planner.solver.minimise import Minimum, expired, minimise
+from planner.solver.deadline import Deadline
+from planner.solver.minimise import Minimum, minimise
 from planner.solver.problem import ROUNDING, Choices, Problem, Solution
 from planner.solver.reduction import Reduction, affordable, priced, promising, usage_as_cost
 
@@ -37,16 +38,17 @@ def solve(
     problem: Problem,
     *,
     cutoff: float = math.inf,
-    deadline: float | None = None,
+    deadline: Deadline | None = None,
     rough: bool = False,
 ) -> Solution | None:
     """The cheapest choices found within the limit; None if every assignment is forbidden.
 
     If nothing fits, the answer has the least usage, and is the cheapest of those. Once the lower
     bound reaches `cutoff`, the best assignment at hand is returned, fitting or not. After
-    `deadline`, a `time.monotonic()` value, the search only goes on until something fits. With no
-    deadline the answer is deterministic. A `rough` answer is the best that pricing memory finds.
+    the deadline, the search only goes on until something fits. With no time limit the answer is
+    deterministic. A `rough` answer is the best that pricing memory finds.
     """
+    deadline = deadline or Deadline()
     if not all((costs < math.inf).any() for costs in problem.costs):
         return None
     solution = _within_limit(problem, cutoff, deadline, rough)
@@ -76,7 +78,7 @@ class _Candidate(NamedTuple):
 
 
 def _within_limit(
-    problem: Problem, cutoff: float, deadline: float | None, rough: bool
+    problem: Problem, cutoff: float, deadline: Deadline, rough: bool
 ) -> Solution | None:
     """As `solve`, but None if nothing fits."""
     reduction = Reduction(problem, affordable(problem))
@@ -93,7 +95,7 @@ class _Search:
         original: Problem,
         reduction: Reduction,
         cutoff: float,
-        deadline: float | None,
+        deadline: Deadline,
         rough: bool,
     ) -> None:
         self.original, self.reduction, self.problem = original, reduction, reduction.problem
@@ -132,7 +134,7 @@ class _Search:
         cost = self.best().cost
         share = ROUGHLY if self.rough else ROUNDING if self.small else CLOSE_ENOUGH
         good_enough = cost - share * abs(cost)
-        return self.bound >= min(self.cutoff, good_enough) or expired(self.deadline)
+        return self.bound >= min(self.cutoff, good_enough) or self.deadline.expired()
 
     def at_price(
         self, price: float, enough: Callable[[Minimum], bool] = lambda _: False

@@ -1,11 +1,11 @@
 """Minimise cost with no memory limit: elimination, then dual ascent, then an ILP for the rest."""
 
 import math
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from planner.solver import dual, ilp
+from planner.solver.deadline import Deadline
 from planner.solver.elimination import eliminate
 from planner.solver.graph import Graph
 from planner.solver.problem import ROUNDING, Choices, Problem
@@ -41,17 +41,13 @@ class Minimum:
         return self.value - ROUNDING * abs(self.value) if self.value < math.inf else math.inf
 
 
-def expired(deadline: float | None) -> bool:
-    return deadline is not None and time.monotonic() >= deadline
-
-
 def minimise(
     problem: Problem,
     *,
     polish: bool,
     enough: Callable[[Minimum], bool] = lambda _: False,
     goal: float = math.inf,
-    deadline: float | None = None,
+    deadline: Deadline,
 ) -> Minimum:
     """Minimise the problem's cost, ignoring usage.
 
@@ -67,7 +63,7 @@ def minimise(
     def finished() -> bool:
         if best.bound >= best.to_beat:
             return True
-        return settled() and (expired(deadline) or enough(best))
+        return settled() and (deadline.expired() or enough(best))
 
     for round_number in range(MOST_ROUNDS):
         gap = best.value - best.bound
@@ -82,7 +78,7 @@ def minimise(
     if polish:
         _solve_core(graph.copy(), best, MOST_ILP_PAIRS, ILP_WORK, deadline)
     if not finished() and not settled():
-        _solve_core(graph, best, math.inf, math.inf, None)
+        _solve_core(graph, best, math.inf, math.inf, Deadline())
     return best
 
 
@@ -104,7 +100,7 @@ def _tighten(graph: Graph, best: Minimum) -> None:
 
 
 def _solve_core(
-    graph: Graph, best: Minimum, most_pairs: float, work: float, deadline: float | None
+    graph: Graph, best: Minimum, most_pairs: float, work: float, deadline: Deadline
 ) -> None:
     """Give the most promising pairs of choices to the ILP."""
     lost = dual.prune(graph, best.to_beat - graph.constant, most_pairs)

@@ -4,14 +4,13 @@ import itertools
 import math
 import subprocess
 import sys
-import time
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from planner.solver import Edge, Problem, dual, ilp, memory, minimise, solve
+from planner.solver import Deadline, Edge, Problem, dual, ilp, memory, minimise, solve
 
 KINDS = {
     "chain": {"dense": False},
@@ -175,7 +174,7 @@ def test_when_nothing_fits_the_answer_is_the_cheapest_of_least_usage(kind):
             assert solution.cost == pytest.approx(cost[usage == usage.min()].min(), rel=1e-9)
 
 
-@pytest.mark.parametrize("options", [{}, {"cutoff": 0.0}, {"deadline": 0.0}])
+@pytest.mark.parametrize("options", [{}, {"cutoff": 0.0}, {"deadline": Deadline(0)}])
 def test_there_is_no_answer_only_if_everything_is_forbidden(options):
     outcomes = set()
     for seed in range(30):
@@ -230,10 +229,10 @@ def test_a_cutoff_stops_the_search_only_once_the_bound_reaches_it():
 def test_a_deadline_in_the_past_still_finds_what_fits(kind):
     for problem, optimum in binding_problems(kind, range(10)):
         tightest = brute_force(problem)[1].min()
-        solution = solve(problem, deadline=time.monotonic())
+        solution = solve(problem, deadline=Deadline(0))
         assert_honest(problem, solution, optimum)
         assert solution.fits
-        assert solve(replace(problem, limit=tightest), deadline=time.monotonic()).fits
+        assert solve(replace(problem, limit=tightest), deadline=Deadline(0)).fits
 
 
 def test_a_limit_missed_by_rounding_alone_is_missed():

@@ -132,7 +132,7 @@ def _smallest_cluster(savings: Savings, cluster: Cluster, limit_bytes: int) -> C
 
     def works(index: int) -> bool:
         fitter = Fitter(savings, clusters[index], limit_bytes)
-        space = Automatic(Solving({}, None), clusters[index], None)
+        space = Automatic(Solving({}, Deadline()), clusters[index], None)
         return fitter.finish(fitter.smallest(space)).fits
 
     # Sizes that nothing divides by can fail above one that works, so the first few go one by one.

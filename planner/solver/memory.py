@@ -49,6 +49,15 @@ def solve(
     deterministic. A `rough` answer is the best that pricing memory finds.
     """
     deadline = deadline or Deadline()
+    if problem.limit == math.inf:
+        found = minimise(
+            problem, polish=not rough, enough=lambda found: found.bound >= cutoff, deadline=deadline
+        )
+        if found.choices is None:
+            return None
+        cost = problem.cost(found.choices)
+        bound = cost if found.bound >= found.to_beat else min(cost, found.bound)
+        return Solution(found.choices, cost, problem.usage(found.choices), True, bound)
     if not all((costs < math.inf).any() for costs in problem.costs):
         return None
     solution = _within_limit(problem, cutoff, deadline, rough)

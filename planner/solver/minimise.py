@@ -4,7 +4,10 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from planner.solver import dual, ilp
+from planner.solver.buckets import Elimination
 from planner.solver.deadline import Deadline
 from planner.solver.elimination import eliminate
 from planner.solver.graph import Graph
@@ -55,6 +58,42 @@ def minimise(
     there is none, and returns no assignment only if all are forbidden. Beyond that it stops at
     the deadline, or once it has done `enough`, and tries an ILP only if `polish` is set.
     """
+    kept = (
+        [np.flatnonzero(costs < math.inf) for costs in problem.costs] if _forbids(problem) else []
+    )
+    if not all(map(len, kept)):
+        return Minimum(bound=math.inf)
+    elimination = Elimination(problem.narrowed(kept) if kept else problem)
+    constant = elimination.constant
+
+    def whole(part: Minimum) -> Minimum:
+        if part.choices is None or constant == math.inf:
+            return Minimum(bound=part.bound + constant)
+        choices = elimination.expand(part.choices)
+        if kept:
+            choices = tuple([int(own[pick]) for own, pick in zip(kept, choices, strict=True)])
+        return Minimum(choices, part.value + constant, part.bound + constant)
+
+    if not elimination.core.costs or constant == math.inf:
+        return whole(Minimum((), 0.0, 0.0))
+    return whole(
+        _minimise_core(
+            elimination.core, polish, lambda part: enough(whole(part)), goal - constant, deadline
+        )
+    )
+
+
+def _forbids(problem: Problem) -> bool:
+    return bool(problem.costs) and bool(np.concatenate(problem.costs).max() == math.inf)
+
+
+def _minimise_core(
+    problem: Problem,
+    polish: bool,
+    enough: Callable[[Minimum], bool],
+    goal: float,
+    deadline: Deadline,
+) -> Minimum:
     graph, best = Graph(problem), Minimum()
 
     def settled() -> bool:
@@ -69,6 +108,12 @@ def minimise(
         gap = best.value - best.bound
         if round_number:
             dual.prune(graph, best.to_beat - graph.constant)
+            if graph.constant < math.inf:
+                rest = Elimination(graph.as_problem())
+                if not rest.core.costs:
+                    best.offer(graph, dict(zip(graph.costs, rest.expand(()), strict=True)))
+                    best.bound = best.value
+                    return best
         _tighten(graph, best)
         best.raise_bound(graph.constant)
         if finished():

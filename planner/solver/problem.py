@@ -38,6 +38,28 @@ class Problem:
     edges: Sequence[Edge]
     limit: float
 
+    def narrowed(self, kept: Sequence[np.ndarray]) -> "Problem":
+        """The problem in which each node has only the choices listed for it."""
+
+        def cut(table: np.ndarray, *nodes: int) -> np.ndarray:
+            for axis, node in enumerate(nodes):
+                if len(kept[node]) < table.shape[axis]:
+                    table = table.take(kept[node], axis)
+            return table
+
+        edges = [
+            Edge(
+                edge.first,
+                edge.second,
+                cut(edge.costs, edge.first, edge.second),
+                None if edge.usages is None else cut(edge.usages, edge.first, edge.second),
+            )
+            for edge in self.edges
+        ]
+        costs = [cut(own, node) for node, own in enumerate(self.costs)]
+        usages = [cut(own, node) for node, own in enumerate(self.usages)]
+        return Problem(costs, usages, edges, self.limit)
+
     def cost(self, choices: Sequence[int]) -> float:
         """The total cost of one choice per node; inf if forbidden."""
         terms = [costs[choice] for costs, choice in zip(self.costs, choices, strict=True)]

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from planner.solver import Deadline, Edge, Problem, dual, ilp, memory, minimise, solve
+from planner.solver import Deadline, Edge, Problem, buckets, dual, ilp, memory, minimise, solve
 
 KINDS = {
     "chain": {"dense": False},
@@ -130,7 +130,9 @@ def test_equals_brute_force_under_a_binding_limit(kind, ilp_calls):
     assert any(call.limit < math.inf for call in ilp_calls)
 
 
-def test_dense_graphs_with_no_limit_need_the_ilp_and_equal_brute_force(ilp_calls):
+def test_dense_graphs_with_no_limit_need_the_ilp_and_equal_brute_force(monkeypatch, ilp_calls):
+    monkeypatch.setattr(buckets, "WIDE_WORK", 0)
+    buckets._schedule.cache_clear()
     for seed in range(30):
         problem = random_problem(seed)
         assert_optimal(problem, solve(problem), brute_force(problem)[0].min())

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from costmodel.cluster import Cluster, Device, Link
 from costmodel.errors import ShardwrightError
-from costmodel.presets import GPU_LAUNCH_S, GPUS_PER_NODE, find_preset
+from costmodel.presets import GPU_LAUNCH_S, GPU_OVERLAP, GPUS_PER_NODE, find_preset
 from costmodel.units import parse_bandwidth, parse_flops, parse_seconds, parse_size
 
 FORMAT = 1
@@ -31,6 +31,7 @@ _KEYS: dict[str, Mapping[str, str]] = {
         "memory": '"80 GiB"',
         "flops": '"989 TFLOP/s"',
         "memory_bandwidth": '"3.35 TB/s"',
+        "overlap": "0.85",
     },
     "device.flops": dict.fromkeys(DTYPES, '"989 TFLOP/s"'),
     "intra_node": {"bandwidth": '"450 GB/s"', "latency": '"3 us"'},
@@ -189,6 +190,7 @@ def _device(table: _Table, base: Device | None) -> Device:
             "memory_bandwidth", parse_bandwidth, base.memory_bandwidth_bytes_per_s if base else None
         ),
         launch_s=base.launch_s if base else GPU_LAUNCH_S,
+        overlap=table.get("overlap", _share, base.overlap if base else GPU_OVERLAP),
     )
 
 
@@ -205,6 +207,15 @@ def _link(table: _Table, base: Link | None) -> Link:
         table.get("bandwidth", parse_bandwidth, base.bandwidth_bytes_per_s if base else None),
         table.get("latency", parse_seconds, base.latency_s if base else None),
     )
+
+
+def _share(value: object, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
+        raise ShardwrightError(
+            f"{what} is {value!r}. Write a number from 0 to 1, without quotes, as in "
+            f"overlap = {_KEYS['device']['overlap']}."
+        )
+    return float(value)
 
 
 def _count(value: object, what: str) -> int:

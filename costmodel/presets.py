@@ -35,6 +35,7 @@ NVLINK_LATENCY_S = 3e-6
 PCIE_LATENCY_S = 5e-6
 NETWORK_LATENCY_S = 10e-6
 GPUS_PER_NODE = 8
+GPU_OVERLAP = 0.85  # NCCL's kernels take some of the multiprocessors and of the memory bandwidth
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ _A100_40GB = Preset(
         flops_per_s=_rates(half=312e12, float32=19.5e12, float64=19.5e12),  # [a100]
         memory_bandwidth_bytes_per_s=1555e9,  # [a100]
         launch_s=GPU_LAUNCH_S,
+        overlap=GPU_OVERLAP,
     ),
     intra_node=Link(300e9, NVLINK_LATENCY_S),  # [a100]
     inter_node=Link(200 * GBIT, NETWORK_LATENCY_S),  # assumed: one HDR InfiniBand port per GPU
@@ -103,6 +105,7 @@ _H100 = Preset(
         flops_per_s=_rates(half=989.4e12, float32=66.9e12, float64=66.9e12),  # [h100]
         memory_bandwidth_bytes_per_s=3350e9,  # [h100]
         launch_s=GPU_LAUNCH_S,
+        overlap=GPU_OVERLAP,
     ),
     intra_node=Link(450e9, NVLINK_LATENCY_S),  # [h100]: 900 GB/s in both directions together
     inter_node=Link(400 * GBIT, NETWORK_LATENCY_S),  # [net]: 8 x 400 Gb/s a node
@@ -120,6 +123,7 @@ _B200 = Preset(
         flops_per_s=_rates(half=2250e12, float32=80e12, float64=40e12),  # [b200]
         memory_bandwidth_bytes_per_s=8000e9,  # [b200]
         launch_s=GPU_LAUNCH_S,
+        overlap=GPU_OVERLAP,
     ),
     intra_node=Link(900e9, NVLINK_LATENCY_S),  # [b200]
     inter_node=_H100.inter_node,  # assumed
@@ -132,6 +136,7 @@ _L40S = Preset(
         flops_per_s=_rates(half=362.05e12, float32=91.6e12, float64=1.43e12),  # [mullet], [l40s]
         memory_bandwidth_bytes_per_s=864e9,  # [l40s]
         launch_s=GPU_LAUNCH_S,
+        overlap=GPU_OVERLAP,
     ),
     intra_node=Link(32e9, PCIE_LATENCY_S),  # [l40s]: PCIe 4.0 x16, and no NVLink
     inter_node=Link(50 * GBIT, NETWORK_LATENCY_S),  # assumed: 400 Gb/s shared by eight GPUs
@@ -144,6 +149,7 @@ _RTX4090 = Preset(
         flops_per_s=_rates(half=165.15e12, float32=82.58e12, float64=1.29e12),  # [4090]
         memory_bandwidth_bytes_per_s=1008e9,  # [4090]
         launch_s=GPU_LAUNCH_S,
+        overlap=GPU_OVERLAP,
     ),
     # Assumed: half the rate of PCIe 4.0 x16, with traffic passing through host memory.
     intra_node=Link(16e9, PCIE_LATENCY_S),

@@ -10,7 +10,7 @@ import torch
 from costmodel.errors import ShardwrightError
 from costmodel.layout import Shape
 from executor import ranks
-from planner.assemble import checked_ops
+from planner.buckets import checked_ops
 from planner.graph import Graph, Op
 from planner.rules import factors_of
 

@@ -1,19 +1,15 @@
 """Writes out an assignment as a program: every step, each priced afresh."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
-import torch
-
-from costmodel.collectives import ALL_REDUCE, Collective, collective
-from costmodel.host import host_mesh
-from costmodel.layout import REPLICATE, Axes, axes_with, replicated
 from costmodel.memory import Memory
 from costmodel.redistribution import Step
 from planner import kinds
+from planner.buckets import reductions
 from planner.graph import Graph, Op, Use
-from planner.plan import KEPT, Bucket, Peaks, PlannedInput, PlannedOp, PlannedOutput, Program
-from planner.pricing import BUCKET_BYTES, price
+from planner.plan import KEPT, Peaks, PlannedInput, PlannedOp, PlannedOutput, Program
+from planner.prefetch import Prefetch, overlaps
+from planner.pricing import price
 from planner.rules import factors_of
 from planner.schedule import Schedule, Way, carried
 from planner.setting import Assignment, Setting
@@ -36,14 +32,17 @@ def paths(setting: Setting, assignment: Assignment) -> dict[Way, tuple[Step, ...
 def assemble(setting: Setting, assignment: Assignment, peaks: Peaks | None = None) -> Program:
     graph, mesh = setting.graph, assignment.mesh
     schedule = Schedule(graph, paths(setting, assignment), assignment.recomputed, assignment.holds)
-    ops = tuple(_planned(setting, assignment, schedule, op) for op in graph.ops)
-    buckets, loss = _reductions(setting, assignment)
-    return Program(graph.fingerprint, mesh.shape, ops, buckets, loss, graph.micro_batches, peaks)
-
-
-def checked_ops(graph: Graph) -> list[Op]:
-    """The ops whose indices each step checks."""
-    return [op for op in graph.ops if factors_of(op).rule.indices]
+    prefetch = Prefetch.chosen(schedule, mesh)
+    ops = tuple(_planned(setting, assignment, schedule, prefetch, op) for op in graph.ops)
+    return Program(
+        graph.fingerprint,
+        mesh.shape,
+        ops,
+        *reductions(setting, assignment),
+        graph.micro_batches,
+        peaks,
+        overlap=overlaps(mesh) * mesh.cluster.device.overlap,
+    )
 
 
 def is_major(graph: Graph, op: Op) -> bool:
@@ -52,15 +51,17 @@ def is_major(graph: Graph, op: Op) -> bool:
     return bool(factors.flops) or (factors.rule.looks_up and op.inputs[0] in graph.weights)
 
 
-def _planned(setting: Setting, assignment: Assignment, schedule: Schedule, op: Op) -> PlannedOp:
+def _planned(
+    setting: Setting, assignment: Assignment, schedule: Schedule, prefetch: Prefetch, op: Op
+) -> PlannedOp:
     graph, mesh, strategy = setting.graph, assignment.mesh, assignment.strategies[op]
     cost = price(setting.roles[op], strategy, mesh, setting.optimizer)
     memory = Memory() if op in schedule.dropped else cost.memory
 
-    def move(way: Way) -> tuple[tuple[Step, ...], str]:
+    def move(way: Way) -> tuple[tuple[Step, ...], str, int | None, str]:
         nonlocal memory
         if way not in schedule.paths:
-            return (), KEPT
+            return (), KEPT, None, ""
         value, leg = carried(way), setting.retention.leg(way)
         if leg.keeps_copy and way not in schedule.dropped:
             before, after = (
@@ -72,7 +73,13 @@ def _planned(setting: Setting, assignment: Assignment, schedule: Schedule, op: O
         steps, (forward, backward) = schedule.paths[way], schedule.runs(way)
         if forward * backward > 1:
             steps = tuple(replace(x, forward_runs=forward, backward_runs=backward) for x in steps)
-        return steps, schedule.hold(way)
+        waiter = prefetch.needed_by.get(way)
+        return (
+            steps,
+            schedule.hold(way),
+            prefetch.background.get(way),
+            waiter.name if waiter else "",
+        )
 
     inputs = []
     for position, (value, layout) in enumerate(zip(op.inputs, strategy.inputs, strict=True)):
@@ -103,12 +110,13 @@ def _planned(setting: Setting, assignment: Assignment, schedule: Schedule, op: O
         on_host=op.on_host,
         transfer_s=cost.transfer_s,
         host_bytes=cost.host_bytes,
+        window=prefetch.window.get(op, 0),
     )
 
 
 def unshared_reduction_s(setting: Setting, assignment: Assignment) -> float:
     """What the final all-reduces take beyond the shares that the parameters are priced with."""
-    buckets, loss = _reductions(setting, assignment)
+    buckets, loss = reductions(setting, assignment)
     shares_s = sum(
         price(
             setting.roles[op], assignment.strategies[op], assignment.mesh, setting.optimizer
@@ -116,56 +124,3 @@ def unshared_reduction_s(setting: Setting, assignment: Assignment) -> float:
         for op in setting.graph.of_kind(kinds.PARAMETER)
     )
     return sum(x.all_reduce.time_s for x in buckets) + (loss.time_s if loss else 0.0) - shares_s
-
-
-class _Group(NamedTuple):
-    axes: Axes
-    dtype: torch.dtype
-    on_host: bool
-    sizes: dict[str, int]  # bytes, by parameter
-
-
-def _reductions(
-    setting: Setting, assignment: Assignment
-) -> tuple[tuple[Bucket, ...], Collective | None]:
-    """The buckets, and the loss's own all-reduce unless the last bucket can carry the loss."""
-    graph, mesh = setting.graph, assignment.mesh
-    everywhere = axes_with(replicated(mesh.shape), REPLICATE, mesh.shape)
-    tallies = 3 + len(checked_ops(graph))  # the loss, and the counts of faults
-    precise = {torch.float64}
-    if all(op.inputs[0].dtype != torch.float64 for op in graph.of_kind(kinds.LOSS)):
-        precise.add(torch.float32)
-
-    def can_carry(group: _Group) -> bool:
-        return group.axes == everywhere and group.dtype in precise and not group.on_host
-
-    groups = sorted(_groups(setting, assignment), key=can_carry)
-    sizes = [sum(group.sizes.values()) for group in groups]
-    loss = None
-    if groups and can_carry(groups[-1]):
-        sizes[-1] += tallies * groups[-1].dtype.itemsize
-    elif everywhere:
-        loss = collective(mesh, ALL_REDUCE, everywhere, tallies * torch.float64.itemsize)
-    buckets = []
-    for group, size in zip(groups, sizes, strict=True):
-        where = host_mesh(mesh) if group.on_host else mesh
-        call = collective(where, ALL_REDUCE, group.axes, size, backward=True)
-        buckets.append(Bucket(tuple(group.sizes), call))
-    return tuple(buckets), loss
-
-
-def _groups(setting: Setting, assignment: Assignment) -> list[_Group]:
-    """Each dense gradient is summed over the axes on which its parameter is replicated."""
-    graph, mesh = setting.graph, assignment.mesh
-    filling: dict[tuple[Axes, torch.dtype, bool], _Group] = {}
-    groups = []
-    for op in reversed(graph.of_kind(kinds.PARAMETER)):
-        value, layout = op.output, assignment.strategies[op].outputs[0]
-        axes = axes_with(layout, REPLICATE, mesh.shape)
-        if axes and graph.gets_gradient(value) and not setting.is_sparse_table(value):
-            key, size = (axes, value.dtype, op.on_host), value.local_bytes(layout, mesh.shape)
-            if key not in filling or sum(filling[key].sizes.values()) + size > BUCKET_BYTES:
-                filling[key] = _Group(*key, {})
-                groups.append(filling[key])
-            filling[key].sizes[op.name] = size
-    return groups

@@ -6,70 +6,34 @@ unchanged. Gradients are taken to be None at the start, as `zero_grad` leaves th
 
 import functools
 import itertools
-import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from costmodel.collectives import ALL_REDUCE, ALL_TO_ALL
-from costmodel.layout import Layout, local_shape
 from costmodel.memory import OPTIMIZERS, Memory
-from costmodel.redistribution import KEEP, Step
-from planner import kinds
+from planner import kinds, moves
+from planner.buckets import groups
 from planner.footprint import Footprint, footprint
 from planner.graph import Op, Use, Value
-from planner.plan import ACCUMULATED, Peaks
+from planner.ledger import (
+    ACTIVATIONS,
+    GATHERED,
+    GRADIENTS,
+    OPTIMIZER,
+    PARAMETERS,
+    TEMPORARIES,
+    Block,
+    Ledger,
+    with_allowance,
+)
+from planner.plan import ACCUMULATED, Parts, Peaks
+from planner.prefetch import Prefetch
 from planner.pricing import BUCKET_BYTES, price
 from planner.recipes import Held, Recipe
 from planner.schedule import Schedule, Way, carried, running_order, saves_own_work
 from planner.setting import Assignment, Setting
 
-# Positions among a Memory's parts.
-_PARAMETERS, _GRADIENTS, _OPTIMIZER, _ACTIVATIONS, _GATHERED, _TEMPORARIES = range(6)
-# For the copies that kernels make of strided tensors, and other small ones that go unmodelled.
-_ALLOWANCE = 0.02
 _LATER = object()  # in the place of a gradient that goes back only after the last micro-batch
-
-
-class _Ledger:
-    def __init__(self) -> None:
-        self.parts, self.total = [0] * 6, 0
-        self._fullest, self._most = tuple(self.parts), 0
-
-    def add(self, kind: int, size: int) -> None:
-        self.parts[kind] += size
-        self.total += size
-        if self.total > self._most:
-            self._fullest, self._most = tuple(self.parts), self.total
-
-    def briefly(self, size: int) -> None:
-        self.add(_TEMPORARIES, size)
-        self.add(_TEMPORARIES, -size)
-
-    def repeat_since(self, before: Sequence[int], more: int) -> None:
-        """Change as much again as since `before`, `more` times."""
-        self.parts = [
-            now + more * (now - then) for now, then in zip(self.parts, before, strict=True)
-        ]
-        self.total = sum(self.parts)
-        self._fullest, self._most = tuple(self.parts), self.total
-
-    def fullest(self) -> tuple[int, ...]:
-        """Since the last call."""
-        *parts, temporaries = self._fullest
-        allowance = math.ceil(_ALLOWANCE * self._most)
-        self._fullest, self._most = tuple(self.parts), self.total
-        return (*parts, temporaries + allowance)
-
-
-class _Block:
-    __slots__ = ("_kind", "_ledger", "_size")
-
-    def __init__(self, ledger: _Ledger, kind: int, size: int) -> None:
-        self._ledger, self._kind, self._size = ledger, kind, size
-        ledger.add(kind, size)
-
-    def __del__(self) -> None:
-        self._ledger.add(self._kind, -self._size)
 
 
 def peaks(
@@ -86,72 +50,104 @@ class _Step:
     def __init__(
         self, setting: Setting, assignment: Assignment, schedule: Schedule, copies: Mapping[Op, int]
     ) -> None:
-        self._copies = copies
+        self._copies, self._prefetch = copies, Prefetch.chosen(schedule, assignment.mesh)
         self._setting, self._assignment, self._schedule = setting, assignment, schedule
-        self._graph, self._mesh, self._ledger = setting.graph, assignment.mesh, _Ledger()
-        self._block = functools.partial(_Block, self._ledger)
+        self._graph, self._mesh, self._ledger = setting.graph, assignment.mesh, Ledger()
+        self._block = functools.partial(Block, self._ledger)
+        self._needs = {way: self._needs_of(way) for way in schedule.paths}
         self._tape: dict[Op, tuple[list[Recipe], Any]] = {}  # what to make again; what is saved
         self._collected: dict[Op, int] = {}
-        self._weights: dict[Way, _Block] = {}
-        self._sums: dict[Way, _Block] = {}
+        self._weights: dict[Way, Block] = {}
+        self._sums: dict[Way, Block] = {}
+        self._flights: dict[Way, Any] = {}
+        self._regathers: dict[Way, Recipe] = {}
+        self._packed: dict[Op, int] = {}  # the largest bucket that each gradient may fill
 
     def play(self) -> Peaks:
         graph, ledger = self._graph, self._ledger
         stored = {op: self._price(op) for op in graph.ops if op.kind in kinds.SOURCES}
         copies = {op: self._copies.get(op, 1) for op in stored}
         for op, memory in stored.items():
-            ledger.add(_PARAMETERS, copies[op] * memory.parameter_bytes)
-            ledger.add(_OPTIMIZER, copies[op] * memory.optimizer_bytes)
-            ledger.add(_ACTIVATIONS, memory.activation_bytes)
-        for _ in range(min(graph.micro_batches, 2)):  # the second is like all later ones
-            forward, backward = self._forward(), self._backward()
+            ledger.add(PARAMETERS, copies[op] * memory.parameter_bytes)
+            ledger.add(OPTIMIZER, copies[op] * memory.optimizer_bytes)
+            ledger.add(ACTIVATIONS, memory.activation_bytes)
+        if graph.micro_batches > 1:  # the second is like all later ones
+            self._forward(), self._backward()
+        last_bucket_bytes = self._pack_buckets()
+        forward, backward = self._forward(), self._backward()
         # The last micro-batch turns the sums into gradients, which are no larger.
-        for op, _ in self._repeating(running_order(graph)):
+        for op, _ in self._repeating(running_order(graph), {}) if self._weights else ():
             ways: list[Way] = [*op.outputs, *(Use(op, at) for at in range(len(op.inputs)))]
-            for way in ways if self._weights else ():
+            for way in ways:
                 self._weights.pop(way, None)
                 self._sums.pop(way, None)
         for op, memory in stored.items():
-            ledger.add(
-                _GRADIENTS, copies[op] * (memory.gradient_bytes - self._collected.get(op, 0))
-            )
-        ledger.briefly(self._bucket_bytes(stored))
-        gradients = ledger.fullest()
+            ledger.add(GRADIENTS, copies[op] * (memory.gradient_bytes - self._collected.get(op, 0)))
+        ledger.briefly(last_bucket_bytes)
+        gradients = with_allowance(ledger.fullest())
         sizes = [x.gradient_bytes for op, x in stored.items() for _ in range(copies[op])]
         optimizer = OPTIMIZERS[self._setting.optimizer]
         ledger.briefly(optimizer.temporary_bytes(self._mesh.cluster.device, sizes))
+        allow = functools.cache(with_allowance)
         there, back = (
-            tuple(phase.get(op, ()) for op in graph.ops) for phase in (forward, backward)
+            tuple([allow(phase.get(op, ())) for op in graph.ops]) for phase in (forward, backward)
         )
-        return Peaks(there, back, gradients, ledger.fullest())
+        return Peaks(there, back, gradients, with_allowance(ledger.fullest()))
+
+    def _pack_buckets(self) -> int:
+        """A bucket is a copy of its gradients. Returns the size of the largest.
+
+        Where the buckets end is left out, since an abridged graph doesn't tell.
+        """
+        total = largest = 0
+        for group in groups(self._setting, self._assignment):
+            for op, size in reversed(group.sizes.items()):
+                largest = max(largest, size)
+                total += size * self._copies.get(op, 1) * (size < BUCKET_BYTES)
+                if group.background:
+                    self._packed[op] = min(total, BUCKET_BYTES)
+        return max(min(total, BUCKET_BYTES), largest)
 
     def _repeating(
-        self, order: Sequence[tuple[Op, list[Value]]]
+        self, order: Sequence[tuple[Op, list[Value]]], fullest: dict[Op, Parts]
     ) -> Iterator[tuple[Op, list[Value]]]:
         """Goes through `order`. What a block that stands for many leaves behind counts for all."""
-        for copies, run in itertools.groupby(order, lambda item: self._copies.get(item[0], 1)):
-            before = tuple(self._ledger.parts)
+        for copies, group in itertools.groupby(order, lambda item: self._copies.get(item[0], 1)):
+            before, run = tuple(self._ledger.parts), list(group)
             yield from run
-            if copies > 1:
-                self._ledger.repeat_since(before, copies - 1)
+            if copies > 1 and sum(added := self._ledger.repeat_since(before, copies - 1)) > 0:
+                for op in (op for op, _ in run if op in fullest):  # the last copy is the fullest
+                    fullest[op] = tuple(map(operator.add, fullest[op], added))
 
-    def _forward(self) -> dict[Op, tuple[int, ...]]:
+    def _forward(self) -> dict[Op, Parts]:
         values: dict[Value, Held[Any]] = {}
-        fullest = {}
-        for op, frees in self._repeating(running_order(self._graph)):
-            held = [self._move(Use(op, at), values[x]) for at, x in enumerate(op.inputs)]
-            if op.target:
-                held = self._call(op, held)
-            elif op.kind in (kinds.WRITE, kinds.ASSIGN):
-                self._weights[Use(op, 0)] = held[0].item  # it is written after backward
-            else:
-                held = [Held(None)]  # a source is counted throughout
-            values |= {x: self._move(x, made) for x, made in zip(op.outputs, held, strict=False)}
-            del held
+        fullest: dict[Op, Parts] = {}
+        prefetch = self._prefetch
+        for op, frees in self._repeating(running_order(self._graph), fullest):
+            for task in prefetch.ahead.get(op, ()):
+                if isinstance(task, Op):
+                    self._run(task, values)
+                elif task not in self._weights:
+                    self._flights[task] = self._set_out(task, values[carried(task)].item)
+            if op not in prefetch.hoisted:
+                self._run(op, values)
+            elif op.output in prefetch.background:
+                values[op.output] = self._move(op.output, values[op.output])
             for value in frees:
                 del values[value]
             fullest[op] = self._ledger.fullest()
         return fullest
+
+    def _run(self, op: Op, values: dict[Value, Held[Any]]) -> None:
+        held = [self._move(Use(op, at), values[x]) for at, x in enumerate(op.inputs)]
+        if op.target:
+            held = self._call(op, held)
+        elif op.kind in (kinds.WRITE, kinds.ASSIGN):
+            self._weights[Use(op, 0)] = held[0].item  # it is written after backward
+        else:
+            held = [Held(None)]  # a source is counted throughout
+        for value, made in zip(op.outputs, held, strict=False):
+            values[value] = made if value in self._prefetch.background else self._move(value, made)
 
     def _call(self, op: Op, inputs: list[Held[Any]]) -> list[Held[Any]]:
         schedule, found = self._schedule, self._footprint(op)
@@ -173,7 +169,7 @@ class _Step:
             self._tape[op] = first, saved
         return list(map(Held, outputs, recipes))
 
-    def _compute(self, op: Op, *inputs: _Block | None) -> tuple[list[Any], _Block | None]:
+    def _compute(self, op: Op, *inputs: Block | None) -> tuple[list[Any], Block | None]:
         if op.is_view:
             return [inputs[0]] * len(op.outputs), None
         found, kind = self._footprint(op), self._kind(op.output)
@@ -185,41 +181,78 @@ class _Step:
         schedule = self._schedule
         if way not in schedule.paths:
             return held
+        self._flights.pop(way, None)
         if schedule.moves_once(way):
             if way not in self._weights:
                 self._weights[way] = self._moved(way, held.item)
             return Held(self._weights[way])
-        again = functools.partial(self._moved, way)
-        recipe = Recipe(again, [_recipe_for(held)]) if way in schedule.repeated else None
-        return Held(again(held.item), recipe)
+        recipe = None
+        if way in self._prefetch.needed_by:
+            flight = Recipe(functools.partial(self._set_out, way), [_recipe_for(held)])
+            self._regathers[way] = flight
+            recipe = Recipe(functools.partial(self._landed, way), [flight])
+        elif way in schedule.repeated:
+            recipe = Recipe(functools.partial(self._moved, way), [_recipe_for(held)])
+        return Held(self._moved(way, held.item), recipe)
 
-    def _moved(self, way: Way, block: _Block) -> _Block:
-        value = carried(way)
-        for step, before in self._steps(way):
-            if step.kind != KEEP:
-                size = value.local_bytes(step.layout, self._mesh.shape)
-                self._ledger.briefly(size + self._packing_bytes(value, before, step))
-                block = self._block(self._kind(value), size)
+    def _set_out(self, way: Way, block: Block) -> list[Block]:
+        return [self._block(GATHERED, self._needs[way].flight_there_bytes), block]
+
+    def _landed(self, way: Way, flight: list[Block]) -> Block:
+        del flight[0]
+        return self._moved(way, flight.pop())
+
+    def _moved(self, way: Way, block: Block) -> Block:
+        for most_bytes, size in self._needs[way].there:
+            self._ledger.briefly(most_bytes)
+            block = self._block(self._kind(carried(way)), size)
         return block
 
-    def _backward(self) -> dict[Op, tuple[int, ...]]:
+    def _backward(self) -> dict[Op, Parts]:
         gradients: dict[Value, Any] = {}
-        fullest = {}
-        for op, _ in self._repeating(running_order(self._graph)[::-1]):
-            if self._graph.runs_backward(op):
-                self._send_back(op, self._differentiate(op, gradients), gradients)
+        fullest: dict[Op, Parts] = {}
+        prefetch, runs_backward = self._prefetch, self._graph.runs_backward
+        for op, _ in self._repeating(running_order(self._graph)[::-1], fullest):
+            for way in prefetch.again.get(op, ()):
+                self._regathers.pop(way).get()
+            if op not in prefetch.hoisted:
+                self._differentiate(op, gradients)
+            elif op.output in prefetch.background and op.output in gradients:
+                self._send_ahead(op.output, gradients.pop(op.output))
+            for task in reversed(prefetch.ahead.get(op, ())):
+                if isinstance(task, Op):
+                    self._differentiate(task, gradients)
+                elif self._flights.pop(task, None):
+                    self._deliver(task, self._receive(task), gradients)
+            if runs_backward(op) or op in prefetch.ahead:
                 fullest[op] = self._ledger.fullest()
         return fullest
 
-    def _differentiate(self, op: Op, gradients: dict[Value, Any]) -> dict[int, Any]:
-        incoming = [self._send(x, gradients.pop(x)) for x in op.outputs if x in gradients]
-        if incoming and all(gradient is _LATER for gradient in incoming):
+    def _differentiate(self, op: Op, gradients: dict[Value, Any]) -> None:
+        if self._graph.runs_backward(op):
+            new = self._gradients_of(op, gradients)
+            for at in sorted(new, reverse=True):
+                if (use := Use(op, at)) in self._prefetch.background:
+                    self._send_ahead(use, new.pop(at))
+                else:
+                    self._deliver(use, self._send(use, new.pop(at)), gradients)
+
+    def _gradients_of(self, op: Op, gradients: dict[Value, Any]) -> dict[int, Any]:
+        incoming = [
+            gradients.pop(x) if x in self._prefetch.background else self._send(x, gradients.pop(x))
+            for x in op.outputs
+            if x in gradients
+        ]
+        is_later = bool(incoming) and all(gradient is _LATER for gradient in incoming)
+        if op.kind == kinds.PARAMETER:
+            if not is_later and op not in self._collected:
+                incoming.clear()  # it becomes the parameter's gradient
+                self._collected[op] = self._price(op).gradient_bytes
+                self._ledger.add(GRADIENTS, self._collected[op])
+            self._ledger.briefly(self._packed.get(op, 0))
+        if is_later:
             self._tape.pop(op, None)
             return dict.fromkeys(op.autograd.differentiable, _LATER)
-        if op.kind == kinds.PARAMETER and op not in self._collected:
-            del incoming  # it becomes the parameter's gradient
-            self._collected[op] = self._price(op).gradient_bytes
-            self._ledger.add(_GRADIENTS, self._collected[op])
         if op.target is None:
             return dict.fromkeys(op.autograd.differentiable)
         for recipe in self._tape[op][0]:
@@ -228,72 +261,50 @@ class _Step:
         self._ledger.briefly(found.backward_bytes)
         del self._tape[op]
         return {
-            at: self._block(_TEMPORARIES, size) if size else incoming
+            at: self._block(TEMPORARIES, size) if size else incoming
             for at, size in found.gradient_bytes.items()
         }
 
-    def _send_back(self, op: Op, new: dict[int, Any], gradients: dict[Value, Any]) -> None:
-        for at in sorted(new, reverse=True):
-            value, gradient = op.inputs[at], self._send(Use(op, at), new.pop(at))
-            if gradient is _LATER:
-                gradient = gradients.get(value, _LATER)
-            elif gradients.get(value, _LATER) is not _LATER and not self._setting.stays_put(value):
-                gradient = self._block(
-                    _TEMPORARIES, value.local_bytes(self._start(Use(op, at)), self._mesh.shape)
-                )
-            gradients[value] = gradient
+    def _deliver(self, way: Way, gradient: Any, gradients: dict[Value, Any]) -> None:
+        value = carried(way)
+        if gradient is _LATER:
+            gradient = gradients.get(value, _LATER)
+        elif gradients.get(value, _LATER) is not _LATER and not self._setting.stays_put(value):
+            start = self._assignment.ends_of(self._graph, way)[0]
+            gradient = self._block(TEMPORARIES, value.local_bytes(start, self._mesh.shape))
+        gradients[value] = gradient
 
     def _send(self, way: Way, gradient: Any) -> Any:
         if way not in self._schedule.paths or gradient is _LATER:
             return gradient
         if self._schedule.hold(way) == ACCUMULATED and way not in self._sums:
-            value = carried(way)
-            size = value.local_bytes(self._schedule.paths[way][-1].layout, self._mesh.shape)
-            self._sums[way] = self._block(_GRADIENTS, size * max(1, 4 // value.dtype.itemsize))
-        moved = self._move_back(way, gradient)
+            width = max(1, 4 // carried(way).dtype.itemsize)
+            self._sums[way] = self._block(GRADIENTS, width * self._needs[way].end_bytes)
+        moved = gradient
+        for most_bytes, size in self._needs[way].back:
+            self._ledger.briefly(most_bytes)
+            moved = self._block(TEMPORARIES, size)
         return _LATER if way in self._sums else moved
 
-    def _move_back(self, way: Way, gradient: Any) -> Any:
-        value, last = carried(way), gradient
-        for step, before in reversed(self._steps(way)):
-            if step.kind != KEEP:
-                size = value.local_bytes(before, self._mesh.shape)
-                extra = size + self._packing_bytes(value, before, step)
-                wide = 2 * (extra + value.local_bytes(step.layout, self._mesh.shape))
-                self._ledger.briefly(wide if step.widens else extra)
-                last = self._block(_TEMPORARIES, size)
-        return last
+    def _send_ahead(self, way: Way, gradient: Any) -> None:
+        self._send(way, gradient)
+        del gradient
+        needs = self._needs[way]
+        size = needs.flight_back_bytes
+        if way in self._sums:  # it is what is sent, and is counted already
+            size = max(1, 4 // carried(way).dtype.itemsize) * needs.back[-1].result_bytes
+        self._flights[way] = self._block(TEMPORARIES, size)
 
-    def _packing_bytes(self, value: Value, before: Layout, step: Step) -> int:
-        """Blocks that don't lie one after another are copied into or out of the buffer."""
-        shapes = [local_shape(value.shape, x, self._mesh.shape) for x in (before, step.layout)]
-        shards = [x[axis] for x in (before, step.layout) for axis in step.axes if x[axis].is_shard]
-        if step.kind == ALL_REDUCE:
-            return 0
-        size = max(map(math.prod, shapes)) * value.dtype.itemsize
-        is_even = all(max(a, b) % min(a, b) == 0 for a, b in zip(*shapes, strict=True))
-        dim, outer = shards[0]
-        leads = outer == 1 and math.prod(shapes[0][:dim]) == 1
-        is_plain = leads and all(shard.dim == dim for shard in shards)
-        return size * ((step.kind == ALL_TO_ALL) + (not is_plain) + (not is_even))
+    def _receive(self, way: Way) -> Any:
+        if way in self._sums:
+            return _LATER
+        return self._block(TEMPORARIES, self._needs[way].back[-1].result_bytes)
 
-    def _bucket_bytes(self, stored: dict[Op, Memory]) -> int:
-        """A bucket is a copy of its gradients."""
-        held = self._assignment.strategies
-        replicated = (
-            memory.gradient_bytes
-            for op, memory in stored.items()
-            if not all(placement.is_shard for placement in held[op].outputs[0])
-        )
-        sizes = sorted(replicated) or [0]
-        return max(min(sum(sizes), BUCKET_BYTES), sizes[-1])
-
-    def _steps(self, way: Way) -> Sequence[tuple[Step, Layout]]:
-        steps = self._schedule.paths[way]
-        return list(zip(steps, [self._start(way), *(step.layout for step in steps)], strict=False))
-
-    def _start(self, way: Way) -> Layout:
-        return self._assignment.ends_of(self._graph, way)[0]
+    def _needs_of(self, way: Way) -> moves.Needs:
+        value, start = carried(way), self._assignment.ends_of(self._graph, way)[0]
+        steps, background = self._schedule.paths[way], self._prefetch.background.get(way)
+        size = value.dtype.itemsize
+        return moves.needs(value.shape, size, start, steps, background, self._mesh.shape)
 
     def _price(self, op: Op) -> Memory:
         role, strategy = self._setting.roles[op], self._assignment.strategies[op]
@@ -303,7 +314,7 @@ class _Step:
         return footprint(self._setting.roles[op], self._assignment.strategies[op], self._mesh)
 
     def _kind(self, value: Value) -> int:
-        return _GATHERED if value in self._graph.weights else _ACTIVATIONS
+        return GATHERED if value in self._graph.weights else ACTIVATIONS
 
 
 def _recipe_for(held: Held[Any]) -> Recipe:

@@ -14,6 +14,7 @@ from costmodel.layout import Layout, Shape
 from costmodel.memory import Memory
 from costmodel.redistribution import Step
 from planner import display
+from planner.kinds import SOURCES
 from planner.rationale import Rationale
 
 # What becomes of a tensor that steps have moved.
@@ -29,13 +30,19 @@ def whole_name(name: str) -> str:
 
 @dataclass(frozen=True)
 class PlannedInput:
-    """An output of the op named `op`, brought by `steps` from its shared layout to `layout`."""
+    """An output of the op named `op`, brought by `steps` from its shared layout to `layout`.
+
+    The step at `background_step` and its transpose run while other ops compute. If it also runs
+    again for backward, `needed_by` names the op whose backward waits for that.
+    """
 
     op: str
     output: int
     layout: Layout
     steps: tuple[Step, ...]
     hold: str = KEPT
+    background_step: int | None = None
+    needed_by: str = ""
 
 
 @dataclass(frozen=True)
@@ -47,10 +54,15 @@ class PlannedOutput:
     layout: Layout
     steps: tuple[Step, ...]
     hold: str = KEPT
+    background_step: int | None = None
+    needed_by: str = ""
 
     @property
     def shared_layout(self) -> Layout:
         return self.steps[-1].layout if self.steps else self.layout
+
+
+End = PlannedInput | PlannedOutput
 
 
 @dataclass(frozen=True)
@@ -74,14 +86,15 @@ class PlannedOp:
     on_host: bool = False
     transfer_s: float = 0.0  # for copies to the host and back
     host_bytes: int = 0
+    window: int = 0  # see planner/windows.py
 
     @property
     def module(self) -> str:
         return self.name.rpartition(":")[0]
 
     @property
-    def ends(self) -> tuple[PlannedInput | PlannedOutput, ...]:
-        return (*self.inputs, *self.outputs)
+    def ends(self) -> tuple[End, ...]:
+        return self.inputs + self.outputs
 
     @property
     def steps(self) -> list[Step]:
@@ -92,9 +105,14 @@ class PlannedOp:
 
     @property
     def time_s(self) -> float:
-        moving_s = sum(step.time_s for step in self.steps) + sum(c.time_s for c in self.exchanges)
-        own_s = self.forward_s + self.recompute_s + self.backward_s + self.optimizer_s
-        return own_s + self.transfer_s + moving_s
+        """With all of its traffic, hidden or not."""
+        time_s = self.forward_s + self.recompute_s + self.backward_s + self.optimizer_s
+        for call in self.exchanges:
+            time_s += call.time_s
+        for end in self.inputs + self.outputs:
+            for step in end.steps:
+                time_s += step.time_s
+        return time_s + self.transfer_s
 
 
 @dataclass(frozen=True)
@@ -103,6 +121,7 @@ class Bucket:
 
     parameters: tuple[str, ...]
     all_reduce: Collective
+    background: bool = False  # it sets out when it is full, and not after backward
 
 
 Parts = tuple[int, ...]  # of a Memory; empty where nothing runs
@@ -135,10 +154,23 @@ class Program:
     micro_batches: int = 1
     peaks: Peaks | None = None  # left out of a program that was adapted to another batch
     rationale: Rationale = field(default_factory=Rationale, compare=False)
+    overlap: float = 0.0  # the device's
 
     @functools.cached_property
     def by_name(self) -> dict[str, PlannedOp]:
         return {op.name: op for op in self.ops}
+
+    @functools.cached_property
+    def running_order(self) -> list[PlannedOp]:
+        """A parameter or an input is fetched at its first use."""
+        by_name, order = self.by_name, {}
+        for op in self.ops:
+            if op.inputs or op.kind not in SOURCES:
+                for end in op.inputs:
+                    if end.op not in order:
+                        order[end.op] = by_name[end.op]
+                order[op.name] = op
+        return [*(op for op in self.ops if op.name not in order), *order.values()]
 
     def final_collectives(self) -> Iterator[Collective]:
         yield from (bucket.all_reduce for bucket in self.buckets)
@@ -148,9 +180,16 @@ class Program:
         return [*(call for op in self.ops for call in op.collectives()), *self.final_collectives()]
 
     @functools.cached_property
+    def hidden_s(self) -> float:
+        """The time of background collectives that compute hides."""
+        from planner.overlap import hidden_s
+
+        return sum(hidden_s(self).values())
+
+    @functools.cached_property
     def time_s(self) -> float:
-        """Nothing overlaps, so a step takes the sum of its parts."""
-        return sum(op.time_s for op in self.ops) + sum(c.time_s for c in self.final_collectives())
+        final_s = sum(call.time_s for call in self.final_collectives())
+        return sum(op.time_s for op in self.ops) + final_s - self.hidden_s
 
     @property
     def host_bytes(self) -> int:

@@ -1,7 +1,8 @@
 """One step of a program in the order that it runs: when each part does, and the memory then.
 
-Nothing overlaps, so the events lie end to end and add up to the program's time. Micro-batches are
-folded into one forward and one backward, whose events stand for all their runs.
+The events lie end to end and add up to the program's time, since a background collective's event
+has only the time that compute doesn't hide. Micro-batches are folded into one forward and one
+backward, whose events stand for all their runs.
 """
 
 import itertools
@@ -12,16 +13,13 @@ from typing import NamedTuple
 
 from costmodel.collectives import Collective
 from costmodel.memory import Memory
-from costmodel.redistribution import Step
-from planner.kinds import SOURCES
-from planner.plan import ACCUMULATED, AGAIN, Parts, PlannedInput, PlannedOp, PlannedOutput, Program
+from planner.overlap import AGAIN_FOR_BACKWARD, BACK, BUCKET, THERE, Trip, hidden_s
+from planner.plan import AGAIN, End, Parts, PlannedOp, Program
 
 FORWARD, BACKWARD, GRADIENTS, OPTIMIZER = PHASES = "forward", "backward", "gradients", "optimizer"
 RECOMPUTE = "recompute"
 COPIES = "copies"  # the steps that need no other device
 HOST_COPIES = "host_copies"
-
-End = PlannedInput | PlannedOutput
 
 
 @dataclass(frozen=True)
@@ -36,10 +34,12 @@ class Event:
     op: PlannedOp | None
     collective: Collective | None  # one of its runs
     start_s: float
-    time_s: float  # of all its runs
+    time_s: float  # of all its runs, less what is hidden
     memory: Memory
     runs: int
     is_repeat: bool  # forward's work, done again for backward
+    background: bool = False
+    hidden_s: float = 0.0
 
 
 class _Work(NamedTuple):
@@ -49,22 +49,27 @@ class _Work(NamedTuple):
     runs: int
     collective: Collective | None = None
     is_repeat: bool = False
+    trip: Trip | None = None
 
 
 def timeline(program: Program) -> list[Event]:
     events: list[Event] = []
-    now_s, unshown = 0.0, Memory()
+    now_s, unshown, hidden = 0.0, Memory(), hidden_s(program)
     stretches = list(_stretches(program))
     memory = next((Memory(*parts) for _, parts, _ in stretches if parts), program.memory)
     for phase, parts, works in stretches:
         if parts:
             memory = Memory(*parts)
             unshown = _fuller(memory, unshown)
-        for op, part, time_s, runs, call, is_repeat in works:
+        for op, part, time_s, runs, call, is_repeat, trip in works:
             if time_s:
                 held, unshown = _fuller(memory, unshown), Memory()
-                events.append(Event(phase, part, op, call, now_s, time_s, held, runs, is_repeat))
-                now_s += time_s
+                saved_s = min(hidden[trip], time_s) if trip else 0.0
+                span = now_s, time_s - saved_s
+                events.append(
+                    Event(phase, part, op, call, *span, held, runs, is_repeat, bool(trip), saved_s)
+                )
+                now_s += time_s - saved_s
     if events:
         events[-1] = replace(events[-1], memory=_fuller(events[-1].memory, unshown))
     return events
@@ -97,50 +102,44 @@ def time_by_part(events: list[Event]) -> dict[str, float]:
     return dict(times_s)
 
 
-def running_order(program: Program) -> list[PlannedOp]:
-    """A parameter or an input is fetched at its first use."""
-    names = dict.fromkeys(
-        name
-        for op in program.ops
-        if op.inputs or op.kind not in SOURCES
-        for name in (*(end.op for end in op.inputs), op.name)
-    )
-    unused = [op for op in program.ops if op.name not in names]
-    return unused + [program.by_name[name] for name in names]
-
-
 def _fuller(first: Memory, second: Memory) -> Memory:
     return second if second.total_bytes > first.total_bytes else first
 
 
 def _stretches(program: Program) -> Iterator[tuple[str, Parts, Iterable[_Work]]]:
     """The parts of the step that each have one figure for memory."""
-    peaks, order = program.peaks, running_order(program)
+    peaks, order = program.peaks, program.running_order
     position = {op.name: index for index, op in enumerate(program.ops)}
     for op in order:
         yield FORWARD, peaks.forward[position[op.name]] if peaks else (), _forward(program, op)
-    replay = _Replay(program)
+    replay, filled = _Replay(program), _sums(program)
     for op in reversed(order):
         parts = peaks.backward[position[op.name]] if peaks else ()
-        yield BACKWARD, parts, _backward(program, op, replay)
-    accumulated = (
-        work
-        for op in reversed(order)
-        for end in reversed(op.ends)
-        if end.hold == ACCUMULATED
-        for work in _transposes(op, end)
-    )
-    sums = (_Work(None, c.kind, c.time_s, 1, c) for c in program.final_collectives())
-    yield GRADIENTS, peaks.gradients if peaks else (), [*accumulated, *sums]
+        yield BACKWARD, parts, [*_backward(program, op, replay), *filled.pop(op.name, ())]
+    yield GRADIENTS, peaks.gradients if peaks else (), filled[""]
     updates = (_Work(op, OPTIMIZER, op.optimizer_s, 1) for op in program.ops)
     yield OPTIMIZER, peaks.optimizer if peaks else (), updates
+
+
+def _sums(program: Program) -> dict[str, list[_Work]]:
+    """The all-reduces, by the parameter that fills each. Those after backward are under ""."""
+    position = {op.name: index for index, op in enumerate(program.running_order)}
+    sums: dict[str, list[_Work]] = {"": []}
+    for at, (call, bucket) in enumerate(
+        itertools.zip_longest(program.final_collectives(), program.buckets)
+    ):
+        last, trip = "", None
+        if bucket and bucket.background:
+            last, trip = min(bucket.parameters, key=position.__getitem__), Trip(BUCKET, "", at)
+        sums.setdefault(last, []).append(_Work(None, call.kind, call.time_s, 1, call, trip=trip))
+    return sums
 
 
 def _forward(program: Program, op: PlannedOp) -> Iterator[_Work]:
     def moves(ends: Iterable[End]) -> Iterator[_Work]:
         for end in ends:
-            for step in end.steps:
-                yield _move(op, step, step.forward_runs - repeats(program, end))
+            if end.steps:
+                yield from _moves(op, end, end.steps[0].forward_runs - repeats(program, end), THERE)
 
     yield from moves(op.inputs)
     yield _host_copies(program, op, backward=False)
@@ -152,7 +151,7 @@ def _forward(program: Program, op: PlannedOp) -> Iterator[_Work]:
 def _backward(program: Program, op: PlannedOp, replay: "_Replay") -> Iterator[_Work]:
     def transposes(ends: tuple[End, ...]) -> Iterator[_Work]:
         for end in reversed(ends):
-            yield from _transposes(op, end) if end.hold != ACCUMULATED else ()
+            yield from _transposes(op, end)
 
     yield from transposes(op.outputs)
     yield from replay.before(op)
@@ -209,7 +208,7 @@ class _Replay:
     def _moves(self, op: PlannedOp, ends: Iterable[End]) -> Iterator[_Work]:
         for end in ends:
             if runs := repeats(self._program, end):
-                yield from (_move(op, step, runs)._replace(is_repeat=True) for step in end.steps)
+                yield from _moves(op, end, runs, AGAIN_FOR_BACKWARD)
 
 
 def _host_copies(program: Program, op: PlannedOp, *, backward: bool) -> _Work:
@@ -225,13 +224,22 @@ def _exchanges(op: PlannedOp, *, backward: bool) -> Iterator[_Work]:
         yield _Work(op, call.kind, count // passes * call.time_s, count // passes, call)
 
 
-def _move(op: PlannedOp, step: Step, runs: int) -> _Work:
-    call = next(iter(step.collectives()), None)
-    return _Work(op, call.kind if call else COPIES, runs * step.forward_s, runs, call)
+def _moves(op: PlannedOp, end: End, runs: int, leg: str) -> Iterator[_Work]:
+    for at, step in enumerate(end.steps):
+        call, trip = next(iter(step.collectives()), None), _trip(op, end, at, leg)
+        part = call.kind if call else COPIES
+        yield _Work(op, part, runs * step.forward_s, runs, call, leg != THERE, trip)
 
 
 def _transposes(op: PlannedOp, end: End) -> Iterator[_Work]:
-    for step in reversed(end.steps):
+    for at, step in reversed(list(enumerate(end.steps))):
         if step.backward_s is not None:
             call, runs = next(reversed(step.collectives()), None), step.backward_runs
-            yield _Work(op, call.kind if call else COPIES, runs * step.backward_s, runs, call)
+            part, trip = call.kind if call else COPIES, _trip(op, end, at, BACK)
+            yield _Work(op, part, runs * step.backward_s, runs, call, trip=trip)
+
+
+def _trip(op: PlannedOp, end: End, step: int, leg: str) -> Trip | None:
+    if step != end.background_step:
+        return None
+    return Trip(leg, op.name, next(at for at, other in enumerate(op.ends) if other is end))

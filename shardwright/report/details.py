@@ -9,9 +9,9 @@ from costmodel.collectives import Collective
 from costmodel.layout import PARTIAL, REPLICATE, Layout, Shape, axes_with, local_shape, slices
 from costmodel.redistribution import Step
 from costmodel.units import format_bytes, format_seconds
-from planner.plan import ACCUMULATED, PlannedOp, Program
+from planner.plan import ACCUMULATED, End, PlannedOp, Program
 from planner.rationale import Candidate, Choice
-from planner.timeline import End, repeats
+from planner.timeline import repeats
 from planner.words import axes_text, bytes_change, kind_text, seconds_change, tuple_text
 from shardwright.report import pins
 

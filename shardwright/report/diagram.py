@@ -11,9 +11,9 @@ from costmodel.collectives import ALL_TO_ALL, Collective
 from costmodel.redistribution import Step
 from costmodel.units import format_bytes, format_seconds
 from planner.kinds import INPUT, PARAMETER, SOURCES
-from planner.plan import PlannedOp, Program
+from planner.plan import End, PlannedOp, Program
 from planner.screen import recompute_mark
-from planner.timeline import End, repeats
+from planner.timeline import repeats
 from planner.words import axes_text, count_calls, counted, kind_text, printable
 from shardwright.report.boxes import boxes, face, talking
 from shardwright.report.details import marks_of, work_s

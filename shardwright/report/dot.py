@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from costmodel.collectives import ALL_TO_ALL
 from costmodel.units import format_seconds
-from planner.plan import Plan, Program
+from planner.plan import End, Plan, Program
 from planner.screen import savings_text
-from planner.timeline import End
 from planner.words import mesh_text, printable
 from shardwright.report.boxes import talking
 from shardwright.report.details import marks_of, split_family, strategy_of, work_s

@@ -12,7 +12,7 @@ from small_models import classifier, rows
 from torch import nn
 
 import shardwright
-from planner.timeline import BACKWARD, FORWARD, GRADIENTS, PHASES, RECOMPUTE, timeline
+from planner.timeline import BACKWARD, FORWARD, PHASES, RECOMPUTE, timeline
 
 
 @pytest.fixture(scope="module", params=range(4))
@@ -93,11 +93,11 @@ def test_fsdp_gathers_each_weight_at_its_use_and_scatters_its_gradient_there():
     ]
 
 
-def test_a_weight_held_through_the_micro_batches_moves_before_the_first_and_after_the_last():
+def test_a_weight_held_through_the_micro_batches_moves_once_each_way():
     order = order_of(two_layers(micro_batches=4))
     assert order[:2] == [(FORWARD, "a", "all_gather", 1), (FORWARD, "a", FORWARD, 4)]
     scatters = [event for event in order if event[2] == "reduce_scatter"]
-    assert scatters == [(GRADIENTS, name, "reduce_scatter", 1) for name in "ba"]
+    assert scatters == [(BACKWARD, name, "reduce_scatter", 1) for name in "ba"]
 
 
 def test_each_block_is_recomputed_in_forwards_order_just_before_its_own_backward():

@@ -208,7 +208,7 @@ def test_the_keyboard_alone_reaches_a_block_a_pin_and_the_timeline(visit):
 
 def test_the_timelines_lanes_are_filled_by_their_shares_of_the_step(visit, plan):
     page = visit()
-    moving_s = sum(call.time_s for call in plan.program.collectives())
+    moving_s = sum(call.time_s for call in plan.program.collectives()) - plan.program.hidden_s
     shares = {}
     for lane in "compute", "communication":
         outline = page.locator(f"#lane-{lane} path").first.get_attribute("d")

@@ -1,0 +1,65 @@
+"""The memory that a tensor's way takes, there and back, beside the tensor that it starts from."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from costmodel.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL
+from costmodel.layout import Layout, Shape, local_shape
+from costmodel.redistribution import KEEP, Step
+
+
+class Need(NamedTuple):
+    """Of one step."""
+
+    most_bytes: int  # while it runs, its result included
+    result_bytes: int
+
+
+class Needs(NamedTuple):
+    there: tuple[Need, ...]
+    back: tuple[Need, ...]
+    end_bytes: int
+    # While its background step is under way. Back, that includes the gradient that was sent.
+    flight_there_bytes: int
+    flight_back_bytes: int
+
+
+@functools.lru_cache(maxsize=16384)
+def needs(
+    shape: Shape,
+    itemsize: int,
+    start: Layout,
+    steps: tuple[Step, ...],
+    background: int | None,
+    mesh: Shape,
+) -> Needs:
+    there, back, flight_there, flight_back, after = [], [], 0, 0, 0
+    for at, step in enumerate(steps):
+        shapes = local_shape(shape, start, mesh), local_shape(shape, step.layout, mesh)
+        before, after = (math.prod(each) * itemsize for each in shapes)
+        if step.kind != KEEP:
+            packing = max(before, after) * _packing_copies(shapes, start, step)
+            there.append(Need(after + packing, after))
+            most = 2 * (before + packing + after) if step.widens else before + packing
+            back.append(Need(most, before))
+        if at == background:
+            is_copy = at > 0 or step.kind != ALL_GATHER
+            flight_there, flight_back = (
+                after + is_copy * before,
+                (1 + step.widens) * (before + after),
+            )
+        start = step.layout
+    return Needs(tuple(there), tuple(reversed(back)), after, flight_there, flight_back)
+
+
+def _packing_copies(shapes: tuple[Shape, Shape], before: Layout, step: Step) -> int:
+    """Blocks that don't lie one after another are copied into or out of the buffer."""
+    if step.kind == ALL_REDUCE:
+        return 0
+    shards = [x[axis] for x in (before, step.layout) for axis in step.axes if x[axis].is_shard]
+    is_even = all(max(a, b) % min(a, b) == 0 for a, b in zip(*shapes, strict=True))
+    dim, outer = shards[0]
+    leads = outer == 1 and math.prod(shapes[0][:dim]) == 1
+    is_plain = leads and all(shard.dim == dim for shard in shards)
+    return (step.kind == ALL_TO_ALL) + (not is_plain) + (not is_even)

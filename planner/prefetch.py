@@ -1,0 +1,124 @@
+"""Which weights travel in the background, and when each sets out.
+
+A weight sets out when the window before its own begins, and is waited for at its use. Backward is
+the transpose: its gradient sets out at the use, and is waited for when that earlier window ends.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from costmodel.mesh import Mesh
+from costmodel.redistribution import LOCAL_KINDS
+from planner.graph import Op, Use
+from planner.kinds import PARAMETER
+from planner.plan import Program
+from planner.schedule import Schedule, Way, carried, running_order, saves_own_work
+from planner.windows import windows
+
+
+def overlaps(mesh: Mesh) -> bool:
+    return mesh.cluster.devices > 1 and mesh.cluster.device.overlap > 0
+
+
+class Prefetch:
+    """`background` gives, for each way that travels so, which of its steps does."""
+
+    def __init__(
+        self, schedule: Schedule, window: Mapping[Op, int], background: Mapping[Way, int]
+    ) -> None:
+        self.window, self.background, self._schedule = window, background, schedule
+        self.hoisted: set[Op] = set()  # they run early, since a way that sets out needs them
+        # Before the first op of a window: the ops to run early, and the ways to start.
+        self.ahead: defaultdict[Op, list[Op | Way]] = defaultdict(list)
+        # Before the backward of the last op of a window: the ways to start again.
+        self.again: defaultdict[Op, list[Way]] = defaultdict(list)
+        self.needed_by: dict[Way, Op] = {}  # the op whose backward waits for one of those
+        if background:
+            order = [op for op, _ in running_order(schedule.graph)]
+            position = {op: at for at, op in enumerate(order)}
+            ways = sorted(background, key=lambda way: position[self._place(way)])
+            self._plan_forward(order, ways)
+            self._plan_backward(order, [way for way in ways if way in schedule.repeated])
+
+    @staticmethod
+    def chosen(schedule: Schedule, mesh: Mesh) -> "Prefetch":
+        """Of each weight's way past window 0, the longest collective."""
+        if not overlaps(mesh):
+            return Prefetch(schedule, {}, {})
+        graph, window, background = schedule.graph, windows(schedule.graph), {}
+        for way, steps in schedule.paths.items():
+            if carried(way) in graph.weights and _communicates(schedule, way):
+                place = way.op if isinstance(way, Use) else graph.producer[way]
+                if window.get(place) and not place.on_host and _can_set_out(schedule, way):
+                    times_s = [(step.kind not in LOCAL_KINDS, step.time_s) for step in steps]
+                    background[way] = times_s.index(max(times_s))
+        return Prefetch(schedule, window, background)
+
+    @staticmethod
+    def of(schedule: Schedule, program: Program) -> "Prefetch":
+        window, background = {}, {}
+        for op in schedule.graph.ops:
+            planned = program.by_name[op.name]
+            ways: list[Way] = [*(Use(op, at) for at in range(len(op.inputs))), *op.outputs]
+            window[op] = planned.window
+            for way, end in zip(ways, planned.ends, strict=True):
+                if end.background_step is not None:
+                    background[way] = end.background_step
+        return Prefetch(schedule, window, background)
+
+    def _place(self, way: Way) -> Op:
+        return way.op if isinstance(way, Use) else self._schedule.graph.producer[way]
+
+    def _plan_forward(self, order: list[Op], ways: list[Way]) -> None:
+        producer, window = self._schedule.graph.producer, self.window
+        firsts = {window[op]: op for op in reversed(order)}
+        for way in ways:
+            start, op = window[self._place(way)] - 1, producer[carried(way)]
+            early: list[Op] = []
+            while window[op] >= start and op not in self.hoisted:
+                early.insert(0, op)
+                self.hoisted.add(op)
+                op = producer[op.inputs[0]] if op.inputs else op
+            self.ahead[firsts[start]] += [*early, way]
+
+    def _plan_backward(self, order: list[Op], ways: list[Way]) -> None:
+        if not ways:
+            return
+        asked, lasts = _first_asked(self._schedule, order), {self.window[op]: op for op in order}
+        for way in sorted(ways, key=lambda way: -asked[way]):
+            self.needed_by[way] = order[asked[way]]
+            self.again[lasts.get(self.window[order[asked[way]]] + 1, order[-1])].append(way)
+
+
+def _communicates(schedule: Schedule, way: Way) -> bool:
+    return any(step.kind not in LOCAL_KINDS for step in schedule.paths.get(way, ()))
+
+
+def _can_set_out(schedule: Schedule, way: Way) -> bool:
+    """Whether it carries a parameter, or a cast or the like of one, that no collective precedes."""
+    value = carried(way)
+    if isinstance(way, Use) and (way.op.target is None or _communicates(schedule, value)):
+        return False
+    while (op := schedule.graph.producer[value]).kind != PARAMETER:
+        if len(op.inputs) != 1 or len(op.outputs) != 1 or op.own_backward or op.on_host:
+            return False
+        value = op.inputs[0]
+        if _communicates(schedule, Use(op, 0)) or _communicates(schedule, value):
+            return False
+    return not op.on_host
+
+
+def _first_asked(schedule: Schedule, order: list[Op]) -> dict[Way, int]:
+    """For each repeated way, where in `order` the op is whose backward first needs it."""
+    asked: dict[Way, int] = {}
+    for at in reversed(range(len(order))):
+        op = order[at]
+        asks = dict.fromkeys(schedule.needs.get(op, ()), at)
+        if op in schedule.repeated:
+            own = at if saves_own_work(schedule.graph, op) else 0
+            first = max(own, *(asked.get(value, 0) for value in op.outputs))
+            asks = dict.fromkeys(range(len(op.inputs)), first)
+        for position, first in asks.items():
+            asked[Use(op, position)] = first
+            asked[op.inputs[position]] = max(first, asked.get(op.inputs[position], 0))
+    return asked

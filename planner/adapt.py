@@ -4,7 +4,7 @@ The other graph may have other batch sizes, masks or dtypes, or be in eval mode.
 strategy of its own rule that is most like the planned one, so the result is always valid.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 from costmodel.errors import ShardwrightError
 from costmodel.layout import Axes, Layout, Placement, is_valid
@@ -37,9 +37,16 @@ def model_ops(graph: Graph) -> tuple[str, ...]:
         is_plain = op.is_view or op.is_random or "dropout" in op.kind or op.kind in _INCIDENTAL
         return len(op.inputs) == 1 and op.target is not None and not is_plain
 
-    return tuple(
-        op.name for op in graph.ops if op in reached and (is_major(graph, op) or is_activation(op))
-    )
+    counts: dict[Hashable, bool] = {}
+    names = []
+    for op in graph.ops:
+        if op.inputs and op in reached:
+            key = op.signature, op.is_random, op.inputs[0] in graph.weights
+            if key not in counts:
+                counts[key] = is_major(graph, op) or is_activation(op)
+            if counts[key]:
+                names.append(op.name)
+    return tuple(names)
 
 
 def check_model(plan: Plan, graph: Graph) -> None:

@@ -1,5 +1,6 @@
 """What the search tells the user: warnings about a plan, and why there is none."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from costmodel.cluster import Cluster
@@ -42,11 +43,11 @@ def warnings(
         yield missing
     alone = Mesh.of_one(cluster)
     costs = [
-        price(setting.roles[op], setting.candidates(op, alone, {})[0], alone, setting.optimizer)
-        for op in setting.graph.ops
+        (count, price(role, setting.candidates(role.op, alone, {})[0], alone, setting.optimizer))
+        for role, count in Counter(setting.roles.values()).items()
     ]
-    time_s = sum(cost.time_s for cost in costs)
-    fits = sum(cost.memory.total_bytes for cost in costs) <= limit_bytes
+    time_s = sum(count * cost.time_s for count, cost in costs)
+    fits = sum(count * cost.memory.total_bytes for count, cost in costs) <= limit_bytes
     if cluster.devices > 1 and fits and time_s < program.time_s:
         yield (
             f"One device alone is predicted to be faster ({format_seconds(time_s)} a step). Use "

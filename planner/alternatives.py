@@ -1,10 +1,11 @@
 """Prices the strategies that a plan passed over, and finds the sizes that ruled others out."""
 
+import functools
 import linecache
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from costmodel.cluster import Cluster
 from costmodel.collectives import ALL_GATHER
@@ -12,13 +13,12 @@ from costmodel.layout import Layout, slices
 from costmodel.mesh import Mesh
 from costmodel.redistribution import LOCAL_KINDS, Routes, Step
 from planner.adapt import planned_strategy
-from planner.graph import Op, Use
+from planner.graph import Op, Use, Value
 from planner.plan import ACCUMULATED, AGAIN, KEPT, Program
 from planner.pricing import price
 from planner.rationale import Candidate, Choice, Obstacle, Rationale
 from planner.retention import Leg, Retention
 from planner.rules import factors_of
-from planner.savings import weight_families
 from planner.schedule import Schedule, Way, carried
 from planner.setting import Setting
 from planner.strategies import Strategy, strategy
@@ -35,15 +35,28 @@ class _Habit(NamedTuple):
     is_dropped: bool
 
 
+class _Conduct(NamedTuple):
+    """All about a way that doesn't depend on the layouts at its ends."""
+
+    leg: Leg
+    is_stuck: bool  # a sparse table or a weight on the host, which can't be moved
+    habits: tuple[_Habit, _Habit]  # of any other move, and of one that makes the tensor larger
+    frees_original: bool
+
+
 class _Side(NamedTuple):
     """One of an op's tensors: the layout that the neighbour fixes, and today's way there."""
 
     layout: Layout
-    leg: Leg
     steps: tuple[Step, ...]
-    is_stuck: bool  # a sparse table or a weight on the host, which can't be moved
-    habits: tuple[_Habit, _Habit]  # of any other move, and of one that makes the tensor larger
+    leg: Leg
+    is_stuck: bool
+    habits: tuple[_Habit, _Habit]
     frees_original: bool
+
+
+# A side in short: its layout, its steps and the number of its conduct.
+_Brief = tuple[Layout, tuple[Step, ...], int]
 
 
 class _Savings:
@@ -52,10 +65,11 @@ class _Savings:
     def __init__(self, setting: Setting, program: Program) -> None:
         self._setting, self._graph = setting, setting.graph
         self.schedule = schedule = Schedule.of(self._graph, program)
-        self._needs = Retention(self._graph, schedule.repeated)
-        self._families = weight_families(self._graph)
+        self._families = self._graph.weight_families
         self._family_holds: dict[int, str] = {}
         self._regathers: set[bool] = set()  # weights if it has True, and activations if False
+        self._conducts: list[_Conduct] = []
+        self._numbers: dict[Hashable, int] = {}
         for way, steps in schedule.paths.items():
             value, hold = carried(way), schedule.hold(way)
             if value in self._families:
@@ -63,11 +77,34 @@ class _Savings:
             if hold == AGAIN and not self._starts_dropped(way) and _gathers(steps):
                 self._regathers.add(value in self._families)
 
-    def side(self, way: Way, layout: Layout, steps: tuple[Step, ...]) -> _Side:
-        value, leg = carried(way), self._setting.retention.leg(way)
-        habits = self._habit(way, grows=False), self._habit(way, grows=True)
-        frees = leg.frees_original and value not in self.schedule.dropped
-        return _Side(layout, leg, steps, self._setting.stays_put(value), habits, frees)
+    @functools.cached_property
+    def _needs(self) -> Retention:
+        return Retention(self._graph, self.schedule.repeated)
+
+    def side(self, brief: _Brief) -> _Side:
+        return _Side(brief[0], brief[1], *self._conducts[brief[2]])
+
+    def conduct(self, way: Way, value: Value, start: Op | Value) -> int:
+        """The number of the conduct of a way that carries `value` on from `start`."""
+        schedule, leg = self.schedule, self._setting.retention.leg(way)
+        family, steps = self._families.get(value), schedule.paths.get(way)
+        # Everything that the conduct follows from, which is far quicker to gather than it is.
+        facts: tuple[Hashable, ...] = (leg, steps and (_gathers(steps), schedule.hold(way)))
+        if family is not None:
+            facts += self._family_holds.get(family), self._setting.stays_put(value)
+        if schedule.dropped:
+            dropped = schedule.dropped
+            repeats = way in schedule.repeated if way in dropped else self._needs.leg(way)
+            facts += ((start in dropped, value in dropped, repeats),)
+        number = self._numbers.get(facts)
+        if number is None:
+            habits = self._habit(way, grows=False), self._habit(way, grows=True)
+            frees = leg.frees_original and value not in schedule.dropped
+            conduct = _Conduct(leg, self._setting.stays_put(value), habits, frees)
+            if conduct not in self._conducts:
+                self._conducts.append(conduct)
+            number = self._numbers[facts] = self._conducts.index(conduct)
+        return number
 
     def _habit(self, way: Way, *, grows: bool) -> _Habit:
         schedule, count = self.schedule, self._graph.micro_batches
@@ -118,37 +155,43 @@ def _code(source: str) -> str:
 def _choices(setting: Setting, program: Program, mesh: Mesh) -> Iterator[Choice]:
     ops, savings = setting.graph.ops, _Savings(setting, program)
     schedule = savings.schedule
-    alike: defaultdict[tuple[Hashable, tuple[_Side | None, ...]], list[int]] = defaultdict(list)
+    operands, results = _briefs(setting, program, savings)
+    alike: defaultdict[Hashable, list[int]] = defaultdict(list)
     for index, (op, planned) in enumerate(zip(ops, program.ops, strict=True)):
-        layouts = [end.layout for end in planned.ends]
+        layouts = [end.layout for end in planned.inputs + planned.outputs]
         fate = op in schedule.dropped, op in schedule.repeated, op.is_inserted
-        key = setting.roles[op], setting.parts.options[op], planned.splits, fate, *layouts
-        alike[key, _sides(setting, program, savings, op)].append(index)
-    for (_, sides), indices in alike.items():
+        role = id(setting.roles[op])  # equal ones are one object
+        key = role, setting.parts.options[op], planned.splits, fate, *layouts
+        alike[key, *operands[op], *map(results.get, op.outputs)].append(index)
+    for indices in alike.values():
         op = ops[indices[0]]
         chosen = planned_strategy(op, program.ops[indices[0]], mesh.shape)
         if chosen is not None:
+            briefs = (*operands[op], *map(results.get, op.outputs))
+            sides = [brief and savings.side(brief) for brief in briefs]
             first, *others = _ranked(setting, schedule, mesh, op, chosen, sides)
             yield Choice(tuple(indices), first, tuple(others), _inputs_decide(op), op.is_inserted)
 
 
-def _sides(
-    setting: Setting, program: Program, savings: _Savings, op: Op
-) -> tuple[_Side | None, ...]:
-    """For each input and then each output; None for an output that nothing uses."""
-    planned = program.by_name[op.name]
-    sides: list[_Side | None] = []
-    for position, end in enumerate(planned.inputs):
-        start = program.by_name[end.op].outputs[end.output].shared_layout
-        sides.append(savings.side(Use(op, position), start, end.steps))
-    for value, made in zip(op.outputs, planned.outputs, strict=True):
-        uses = setting.graph.uses[value]
-        if len(uses) == 1:
-            end = program.by_name[uses[0].op.name].inputs[uses[0].position]
-            sides.append(savings.side(uses[0], end.layout, made.steps + end.steps))
-        else:
-            sides.append(savings.side(value, made.shared_layout, made.steps) if uses else None)
-    return tuple(sides)
+def _briefs(
+    setting: Setting, program: Program, savings: _Savings
+) -> tuple[dict[Op, list[_Brief]], dict[Value, _Brief]]:
+    """The sides of each op's operands, and the side of each result that something uses."""
+    graph, planned = setting.graph, dict(zip(setting.graph.ops, program.ops, strict=True))
+    operands: dict[Op, list[Any]] = {op: [None] * len(op.inputs) for op in graph.ops}
+    results: dict[Value, _Brief] = {}
+    for op, own in planned.items():
+        for index, value in enumerate(op.outputs):
+            made, uses = own.outputs[index], graph.uses[value]
+            shared = made.shared_layout
+            for use in uses:
+                user, position = use
+                end, conduct = planned[user].inputs[position], savings.conduct(use, value, value)
+                operands[user][position] = shared, end.steps, conduct
+                results[value] = end.layout, made.steps + end.steps, conduct
+            if len(uses) > 1:
+                results[value] = shared, made.steps, savings.conduct(value, value, op)
+    return operands, results
 
 
 def _ranked(
@@ -251,6 +294,19 @@ def _inputs_decide(op: Op) -> bool:
 
 
 def _obstacles(setting: Setting, program: Program, mesh: Mesh) -> Iterator[Obstacle]:
+    blocked: defaultdict[tuple[str, int, int], list[int]] = defaultdict(list)
+    shared: dict[Hashable, list[tuple[str, int, int]]] = {}
+    for index, (op, planned) in enumerate(zip(setting.graph.ops, program.ops, strict=True)):
+        if planned.is_major:
+            meaning = setting.parts.meaning(op)
+            if meaning not in shared:
+                shared[meaning] = list(_indivisible(setting, op, mesh))
+            for key in shared[meaning]:
+                blocked[key].append(index)
+    return (Obstacle(*key, tuple(indices)) for key, indices in blocked.items())
+
+
+def _indivisible(setting: Setting, op: Op, mesh: Mesh) -> Iterator[tuple[str, int, int]]:
     """Look at the plan's axes, and at those that hand-written styles would give each split."""
     cluster = mesh.cluster
     usual = {
@@ -259,18 +315,13 @@ def _obstacles(setting: Setting, program: Program, mesh: Mesh) -> Iterator[Obsta
         "row": [],
         "column": [],
     }
-    blocked: defaultdict[tuple[str, int, int], list[int]] = defaultdict(list)
-    for index, (op, planned) in enumerate(zip(setting.graph.ops, program.ops, strict=True)):
-        if not planned.is_major:
-            continue
-        factors, by_word = factors_of(op), defaultdict(list)
-        for option in setting.parts.options[op]:
-            by_word[setting.parts.labels(op, (option,), (1,))[0]].append(option)
-        for word in (word for word in usual if word in by_word):
-            size = max(factors.sizes[option.factor] // option.outer for option in by_word[word])
-            for parts in sorted({*mesh.shape, *usual[word]} - {1}):
-                # Nobody expects a weight with three columns to be split eight ways.
-                expected = usual[word] or size > parts
-                if expected and not any(strategy(factors, (o,), (parts,)) for o in by_word[word]):
-                    blocked[word, size, parts].append(index)
-    return (Obstacle(*key, tuple(indices)) for key, indices in blocked.items())
+    factors, by_word = factors_of(op), defaultdict(list)
+    for option in setting.parts.options[op]:
+        by_word[setting.parts.labels(op, (option,), (1,))[0]].append(option)
+    for word in (word for word in usual if word in by_word):
+        size = max(factors.sizes[option.factor] // option.outer for option in by_word[word])
+        for parts in sorted({*mesh.shape, *usual[word]} - {1}):
+            # Nobody expects a weight with three columns to be split eight ways.
+            expected = usual[word] or size > parts
+            if expected and not any(strategy(factors, (o,), (parts,)) for o in by_word[word]):
+                yield word, size, parts

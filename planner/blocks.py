@@ -1,7 +1,7 @@
 """Finds repeated blocks by their structure: sibling modules that run the same ops alike."""
 
-from collections import defaultdict
-from collections.abc import Hashable
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 
 from planner.graph import Graph, Op
 from planner.kinds import PARAMETER
@@ -14,28 +14,43 @@ def repeated_blocks(graph: Graph) -> Blocks:
 
     Smaller ones are left apart, so that alike layers can still alternate column and row splits.
     """
-    inside: defaultdict[str, list[Op]] = defaultdict(list)
-    for op in graph.ops:
-        parts = op.module.split(".") if op.module else []
-        for depth in range(len(parts)):
-            inside[".".join(parts[: depth + 1])].append(op)
-
-    alike: defaultdict[Hashable, dict[str, list[Op]]] = defaultdict(dict)
-    signatures: dict[Hashable, int] = {}
-    number = {op: signatures.setdefault(op.signature, len(signatures)) for op in graph.ops}
-    for path, ops in inside.items():
-        if sum(op.kind == PARAMETER and op.output.rank > 1 for op in ops) > 1:
-            position = {op: index for index, op in enumerate(ops)}
-            structure = tuple(
-                (number[op], *(position.get(graph.producer[value]) for value in op.inputs))
-                for op in ops
-            )
-            alike[path.rpartition(".")[0], structure][path] = ops
-
     blocks: Blocks = []
-    taken: set[Op] = set()
-    for group in sorted(alike.values(), key=lambda group: next(iter(group)).count(".")):
-        if len(group) > 1 and taken.isdisjoint(next(iter(group.values()))):
-            blocks.append(group)
-            taken.update(op for ops in group.values() for op in ops)
+    ops: Sequence[Op] = [op for op in graph.ops if op.module]
+    depth = 0
+    while ops:
+        depth += 1
+        inside = _modules_at(depth, ops)
+        siblings = Counter(path.rpartition(".")[0] for path in inside)
+        alike: defaultdict[Hashable, dict[str, list[Op]]] = defaultdict(dict)
+        for path, own in inside.items():
+            parent = path.rpartition(".")[0]
+            if siblings[parent] > 1:
+                alike[parent, _structure(own)][path] = own
+        repeats = [group for group in alike.values() if len(group) > 1]
+        blocks += repeats
+        taken = {path for group in repeats for path in group}
+        left = {op for path, own in inside.items() if path not in taken for op in own}
+        ops = [op for op in ops if op in left]
     return blocks
+
+
+def _modules_at(depth: int, ops: Sequence[Op]) -> dict[str, list[Op]]:
+    """The modules this deep that have two or more weight matrices, with their ops."""
+    inside: defaultdict[str, list[Op]] = defaultdict(list)
+    matrices: Counter[str] = Counter()
+    module, path = None, ""
+    for op in ops:
+        if op.module != module:
+            module, parts = op.module, op.module.split(".", depth)
+            path = ".".join(parts[:depth]) if len(parts) >= depth else ""
+        inside[path].append(op)
+        if op.kind == PARAMETER and op.output.rank > 1:
+            matrices[path] += 1
+    return {path: own for path, own in inside.items() if path and matrices[path] > 1}
+
+
+def _structure(ops: Sequence[Op]) -> Hashable:
+    """What the ops are, and which of them makes each of their operands."""
+    makers = {value: index for index, op in enumerate(ops) for value in op.outputs}
+    operands = [makers.get(value) for op in ops for value in op.inputs]
+    return tuple([op.signature for op in ops]), tuple(operands)

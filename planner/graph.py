@@ -3,16 +3,22 @@
 import functools
 import hashlib
 import math
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import networkx as nx
 import torch
 
 from costmodel.layout import Layout, Shape, local_elements
 from planner import torch_internals
 from planner.kinds import INPUT, LOSS, PARAMETER, ROWS, SINKS
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+_ALWAYS_LIVE = frozenset((*SINKS, PARAMETER, INPUT))
+_PLAIN = frozenset((int, bool, str, type(None), torch.dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +56,18 @@ class Autograd:
     other_saved_bytes: int = 0
 
 
+class Signature:
+    """What ops share that differ only in which tensors they take. Equal ones are one object."""
+
+    def __init__(self, op: "Op") -> None:
+        self._args = op.args  # an unhashable one is known by its id, so it must stay alive
+        names = tuple(name for name, arg in op.args.items() if isinstance(arg, Value))
+        self.tensor_names = names if len(names) == len(op.inputs) else None  # unless in lists
+
+
+_signatures: "weakref.WeakValueDictionary[Hashable, Signature]" = weakref.WeakValueDictionary()
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """One call, with its arguments by name. Sources and sinks have no `target`, and a `key`."""
@@ -75,11 +93,28 @@ class Op:
         return tuple(values_in(self.args))
 
     @functools.cached_property
-    def signature(self) -> Hashable:
-        """Equal for ops that differ only in which tensors they take."""
-        outputs = _freeze(self.outputs)
+    def signature(self) -> Signature:
         flags = self.grad_enabled, self.is_view, self.on_host
-        return self.kind, self.target, _freeze(self.args), outputs, flags
+        key = self.kind, self.target, _freeze(self.args), _freeze(self.outputs), flags
+        return _signatures.get(key) or _signatures.setdefault(key, Signature(self))
+
+    def twin(self, inputs: tuple[Value, ...], **fields: Any) -> "Op":
+        """The same call on other tensors like its own, with new outputs. Far cheaper than a new Op.
+
+        `fields` may change only what the signature doesn't cover, such as the name.
+        """
+        if (names := self.signature.tensor_names) is None:
+            remaining = iter(inputs)
+            args = map_leaves(lambda _: next(remaining), self.args, Value)
+        else:
+            args = {**self.args}
+            for at, name in enumerate(names):
+                args[name] = inputs[at]
+        outputs = tuple([Value(x.shape, x.dtype, x.requires_grad) for x in self.outputs])
+        twin, state = object.__new__(Op), {**vars(self), **fields}
+        state["args"], state["inputs"], state["outputs"] = args, inputs, outputs
+        object.__setattr__(twin, "__dict__", state)
+        return twin
 
     @property
     def output(self) -> Value:
@@ -106,9 +141,12 @@ def describe(kind: str, module: str, source: str, name: str = "") -> str:
 def values_in(tree: Any) -> Iterator[Value]:
     if isinstance(tree, Value):
         yield tree
-    elif isinstance(tree, list | tuple | dict):
+    elif isinstance(tree, (list, tuple, dict)):
         for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from values_in(item)
+            if isinstance(item, Value):
+                yield item
+            elif type(item) not in _PLAIN:
+                yield from values_in(item)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, of: type | tuple[type, ...]) -> Any:
@@ -131,13 +169,18 @@ def result_tensors(result: Any) -> list[torch.Tensor]:
 
 
 def _freeze(tree: Any) -> Hashable:
-    if isinstance(tree, Value):
-        return Value, tree.shape, tree.dtype, tree.requires_grad
+    kind = type(tree)
+    if kind is Value:
+        return tree.shape, tree.dtype, tree.requires_grad
+    if kind in _PLAIN:
+        return kind, tree
     if isinstance(tree, dict):
-        return tuple((key, _freeze(item)) for key, item in tree.items())
-    if isinstance(tree, list | tuple):
-        return tuple(map(_freeze, tree))
-    return (type(tree), tree) if isinstance(tree, Hashable) else id(tree)
+        return (*tree, *map(_freeze, tree.values()))
+    if isinstance(tree, (list, tuple)):
+        return (kind, *map(_freeze, tree))
+    if isinstance(tree, float):
+        return kind, repr(tree)  # 0.0 equals -0.0, and NaN differs from itself
+    return (kind, tree) if isinstance(tree, Hashable) else id(tree)
 
 
 class Use(NamedTuple):
@@ -158,6 +201,17 @@ class Span:
     op_names: frozenset[str]
 
 
+def live_ops(ops: Sequence[Op]) -> tuple[Op, ...]:
+    """Those that the sinks need, and every parameter and input."""
+    needed: set[Value] = set()
+    live = []
+    for op in reversed(ops):
+        if not needed.isdisjoint(op.outputs) or op.kind in _ALWAYS_LIVE:
+            needed.update(op.inputs)
+            live.append(op)
+    return tuple(reversed(live))
+
+
 class Graph:
     """The ops that the sinks need, and every parameter and input, in the order they run.
 
@@ -169,24 +223,32 @@ class Graph:
     ) -> None:
         self.spans, self.micro_batches = tuple(spans), micro_batches
         self.producer = {value: op for op in ops for value in op.outputs}
-        self.dag: nx.DiGraph[Op] = nx.DiGraph()
-        for op in reversed(ops):
-            if op in self.dag or op.kind in (*SINKS, PARAMETER, INPUT):
-                self.dag.add_node(op)
-                self.dag.add_edges_from((self.producer[value], op) for value in op.inputs)
-        self.ops = tuple(op for op in ops if op in self.dag)
+        self.ops = live_ops(ops)
 
-        self.uses: dict[Value, list[Use]] = {value: [] for op in self.ops for value in op.outputs}
+        uses: dict[Value, list[Use]] = {}
         for op in self.ops:
             for position, value in enumerate(op.inputs):
-                self.uses[value].append(Use(op, position))
+                uses[value].append(tuple.__new__(Use, (op, position)))  # twice as fast as Use()
+            for value in op.outputs:
+                uses[value] = []
+        self.uses = uses
 
         self._with_gradient: set[Value] = set()
         self._with_backward: set[Op] = set()
         for op in reversed(self.ops):
-            if op.kind == LOSS or not self._with_gradient.isdisjoint(op.outputs):
+            if not self._with_gradient.isdisjoint(op.outputs) or op.kind == LOSS:
                 self._with_backward.add(op)
-                self._with_gradient.update(op.inputs[i] for i in op.autograd.differentiable)
+                for position in op.autograd.differentiable:
+                    self._with_gradient.add(op.inputs[position])
+
+    @functools.cached_property
+    def dag(self) -> "nx.DiGraph[Op]":
+        import networkx as nx
+
+        dag: nx.DiGraph[Op] = nx.DiGraph()
+        dag.add_nodes_from(self.ops)
+        dag.add_edges_from((self.producer[x], op) for op in self.ops for x in op.inputs)
+        return dag
 
     def of_kind(self, kind: str) -> list[Op]:
         return [op for op in self.ops if op.kind == kind]
@@ -198,21 +260,44 @@ class Graph:
         return op in self._with_backward
 
     def returns_gradient(self, use: Use) -> bool:
-        return use.position in use.op.autograd.differentiable and self.runs_backward(use.op)
+        return use.position in use.op.autograd.differentiable and use.op in self._with_backward
 
     def downstream_of(self, kind: str) -> set[Op]:
         """The sources of this kind, and every op that depends on one."""
-        reached = set(self.of_kind(kind))
+        reached, values = set(), set[Value]()
         for op in self.ops:
-            if not reached.isdisjoint(self.dag.predecessors(op)):
+            if not values.isdisjoint(op.inputs) or op.kind == kind:
                 reached.add(op)
+                values.update(op.outputs)
         return reached
 
     @functools.cached_property
     def weights(self) -> frozenset[Value]:
         """The parameters, and what is computed from them without the batch."""
-        ops = self.downstream_of(PARAMETER) - self.downstream_of(INPUT) - self.downstream_of(ROWS)
-        return frozenset(value for op in ops for value in op.outputs)
+        weights, batched = set[Value](), set[Value]()
+        for op in self.ops:
+            if not batched.isdisjoint(op.inputs) or op.kind in (INPUT, ROWS):
+                batched.update(op.outputs)
+            elif op.kind == PARAMETER or not weights.isdisjoint(op.inputs):
+                weights.update(op.outputs)
+        return frozenset(weights)
+
+    @functools.cached_property
+    def weight_families(self) -> dict[Value, int]:
+        """One number for weights that are computed from one another, in the order they appear."""
+        families: dict[Value, int] = {}
+        weights, count = self.weights, 0
+        for first in self.ops:
+            if first.kind == PARAMETER and first.outputs[0] not in families:
+                pending = list(first.outputs)
+                while pending:
+                    if (value := pending.pop()) in weights and value not in families:
+                        families[value], op = count, self.producer[value]
+                        pending += op.inputs + op.outputs
+                        for user, _ in self.uses[value]:
+                            pending += user.outputs
+                count += 1
+        return families
 
     def is_narrowed_weight(self, value: Value) -> bool:
         """Whether this is a weight in mixed precision, whose gradient is summed in float32."""
@@ -231,11 +316,17 @@ class Graph:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Equal on ranks that captured the same program."""
-        lines = (
-            (op.name, [self.producer[value].name for value in op.inputs], _printable(op))
-            for op in self.ops
-        )
-        return hashlib.sha256(repr(list(lines)).encode()).hexdigest()
+        # Plan files hold it, so the text stays the repr of a list of (name, producers, call).
+        calls: dict[Signature, str] = {}
+        names: dict[Value, str] = {}
+        lines = []
+        for op in self.ops:
+            name = repr(op.name)
+            for value in op.outputs:
+                names[value] = name
+            call = calls.get(op.signature) or calls.setdefault(op.signature, repr(_printable(op)))
+            lines.append(f"({name}, [{', '.join(map(names.__getitem__, op.inputs))}], {call})")
+        return hashlib.sha256(f"[{', '.join(lines)}]".encode()).hexdigest()
 
 
 def _printable(op: Op) -> object:

@@ -14,11 +14,13 @@ def pinned_to_host(graph: Graph, options: Options, modules: Sequence[str]) -> Gr
     for pin, spans in pinned_spans(graph, options, modules):
         for span in spans if pin.on_host else ():
             keys |= dict.fromkeys(span.op_names, pin.key)
+    if not keys:
+        return graph
     weights = {x: op for op in graph.ops for x in op.outputs if x in graph.weights}
-    for op in reversed(graph.ops) if keys else ():
+    for op in reversed(graph.ops):
         if op.name in keys:
             keys |= {weights[x].name: keys[op.name] for x in op.inputs if x in weights}
-    for value, op in weights.items() if keys else ():
+    for value, op in weights.items():
         for user, _ in graph.uses[value] if op.name in keys else ():
             if user.name not in keys:
                 raise ShardwrightError(

@@ -19,7 +19,7 @@ from costmodel.errors import ShardwrightError
 from costmodel.layout import PARTIAL, REPLICATE, Placement, local_shape
 from planner import kinds, torch_internals
 from planner.capture.probe import probe
-from planner.graph import Graph, Op, Value, map_leaves, result_tensors
+from planner.graph import Graph, Op, Value, live_ops, map_leaves, result_tensors
 from planner.rules import factors_of, needs_whole_gradient
 from planner.rules.losses import MEAN, NONE, SUM
 from planner.rules.rule import Rule, dims, rule, words
@@ -81,12 +81,14 @@ class _Splitter:
         self._only_split: set[Value] = set()
         self._parts: dict[tuple[Value, Placement], Value] = {}
         self._names: Counter[str] = Counter()
-        self._sound: dict[Hashable, bool] = {}
+        # Equal ops share their work.
+        self._options: dict[Hashable, tuple[Option, tuple[Placement, ...]] | None] = {}
+        self._patterns: dict[Hashable, Op | None] = {}
 
     def graph(self) -> Graph:
         learned = self._graph.downstream_of(kinds.PARAMETER)
         for op in self._graph.ops:
-            if needs_whole_gradient(op) and self._graph.runs_backward(op):
+            if op.own_backward and needs_whole_gradient(op) and self._graph.runs_backward(op):
                 raise RowsInteract(op, "has its own backward, which must see the whole gradient")
             if op.kind == kinds.LOSS:
                 term = self._part(op.inputs[0], PARTIAL, op)
@@ -95,32 +97,39 @@ class _Splitter:
                 self._split_only(op)
             else:
                 self._keep_whole(op)
-        live = Graph(self._ops).ops
         # An op can run both whole and on rows. The later one is told apart by a suffix.
-        seen: Counter[str] = Counter()
+        seen: dict[str, int] = {}
         named = []
-        for op in live:
-            suffix = f".{seen[op.name]}" if seen[op.name] else ""
-            seen[op.name] += 1
-            named.append(dataclasses.replace(op, name=op.name + suffix) if suffix else op)
+        for op in live_ops(self._ops):
+            before = seen[op.name] = seen.get(op.name, -1) + 1
+            named.append(dataclasses.replace(op, name=f"{op.name}.{before}") if before else op)
         return Graph(named, micro_batches=self._count)
 
     def _split_only(self, op: Op) -> None:
-        option = self._option(op)
-        if option is None or not self._emit_split(op, option):
+        found = self._split(op)
+        if found is None or not self._emit_split(op, *found):
             raise RowsInteract(op)
-        results = placements(factors_of(op), option)[len(op.inputs) :]
-        self._by_rows |= dict(zip(op.outputs, results, strict=True))
-        self._only_split.update(op.outputs)
+        for at, value in enumerate(op.outputs, len(op.inputs)):
+            self._by_rows[value] = found[1][at]
+            self._only_split.add(value)
 
     def _keep_whole(self, op: Op) -> None:
         self._ops.append(op)
         if op.kind == kinds.INPUT and op.output.shape[:1] == (self._rows,):
             self._by_rows[op.output] = Placement(0, self._rows // self._count)
-        elif op.target and (option := self._option(op)):
-            results = placements(factors_of(op), option)[len(op.inputs) :]
-            pairs = zip(op.outputs, results, strict=True)
-            self._by_rows |= {value: held for value, held in pairs if held.is_shard}
+        elif not self._by_rows.keys().isdisjoint(op.inputs) and op.target:
+            if found := self._split(op):
+                pairs = zip(op.outputs, found[1][len(op.inputs) :], strict=True)
+                self._by_rows |= {value: held for value, held in pairs if held.is_shard}
+
+    def _split(self, op: Op) -> tuple[Option, tuple[Placement, ...]] | None:
+        """`_option`, with what it does to the op's tensors."""
+        only_split = map(self._only_split.__contains__, op.inputs)
+        key = (op.signature, *map(self._by_rows.get, op.inputs), *only_split)
+        if not (found := self._options.get(key)):
+            option = self._option(op)
+            found = self._options[key] = option and (option, placements(factors_of(op), option))
+        return found
 
     def _option(self, op: Op) -> Option | None:
         """The way to run an op on one micro-batch, if its operands allow one."""
@@ -152,8 +161,8 @@ class _Splitter:
 
     def _part(self, value: Value, wanted: Placement, user: Op) -> Value:
         """One micro-batch's rows of a tensor, or its term of it."""
-        if wanted == REPLICATE or (value, wanted) in self._parts:
-            return self._parts.get((value, wanted), value)
+        if part := value if wanted == REPLICATE else self._parts.get((value, wanted)):
+            return part
         if value in self._only_split or (wanted == PARTIAL and not value.dtype.is_floating_point):
             raise RowsInteract(user)
         if wanted == PARTIAL:
@@ -171,36 +180,48 @@ class _Splitter:
             return False
         factors = factors_of(op)
         option = option_at(factors, factors.results[op.outputs.index(value)], wanted)
-        return option is not None and self._allows(op, option) and self._emit_split(op, option)
+        if option is None or not self._allows(op, option):
+            return False
+        return self._emit_split(op, option, placements(factors, option))
 
-    def _emit_split(self, op: Op, option: Option) -> bool:
-        factors, count = factors_of(op), self._count
-        held = placements(factors, option)
-        parts = iter(
-            [self._part(x, wanted, op) for x, wanted in zip(op.inputs, held, strict=False)]
-        )
-        results = held[len(op.inputs) :]
-        saved_bytes = op.autograd.other_saved_bytes // (count if option.factor else 1)
-        smaller = dataclasses.replace(
+    def _emit_split(self, op: Op, option: Option, held: tuple[Placement, ...]) -> bool:
+        factors = factors_of(op)
+        parts = tuple([self._part(x, held[at], op) for at, x in enumerate(op.inputs)])
+        outputs: tuple[Value, ...] = ()
+        if factors.rule.local and option.factor in factors.summed:
+            if term := self._term(op, self._on_parts(op, option, parts)):
+                outputs = (term,)
+        elif smaller := self._resized_twin(op, option, parts):
+            self._ops.append(smaller)
+            outputs = smaller.outputs
+        for index, value in enumerate(outputs):
+            self._parts[op.outputs[index], held[len(parts) + index]] = value
+        return bool(outputs)
+
+    def _resized_twin(self, op: Op, option: Option, parts: tuple[Value, ...]) -> Op | None:
+        """The op on these parts, unless it would need its local function for that."""
+        flags = op.is_random, op.own_backward, op.is_inserted, *[x.requires_grad for x in parts]
+        key = op.signature, option, id(op.autograd), flags
+        if pattern := self._patterns.get(key):
+            return pattern.twin(parts, name=op.name, module=op.module, source=op.source, key=op.key)
+        if key not in self._patterns:
+            smaller = _resized(self._on_parts(op, option, parts))
+            is_sound = not factors_of(op).rule.local or _has_its_shapes(smaller)
+            self._patterns[key] = smaller if is_sound else None
+        return self._patterns[key]
+
+    def _on_parts(self, op: Op, option: Option, parts: tuple[Value, ...]) -> Op:
+        remaining, results = iter(parts), placements(factors_of(op), option)[len(parts) :]
+        args = map_leaves(lambda _: next(remaining), dict(op.args), Value)
+        if option.partial and _adds_number(op):  # each term takes its share
+            args["other"] = op.arg("other") / self._count
+        saved_bytes = op.autograd.other_saved_bytes // (self._count if option.factor else 1)
+        return dataclasses.replace(
             op,
-            args=map_leaves(lambda _: next(parts), dict(op.args), Value),
+            args=args,
             outputs=tuple(map(self._smaller, op.outputs, results)),
             autograd=dataclasses.replace(op.autograd, other_saved_bytes=saved_bytes),
         )
-        if option.partial and _adds_number(op):  # each term takes its share
-            args = {**smaller.args, "other": op.arg("other") / count}
-            smaller = dataclasses.replace(smaller, args=args)
-        if option.factor in factors.summed and factors.rule.local:
-            term = self._term(op, smaller)
-            outputs: tuple[Value, ...] = (term,) if term else ()
-        else:
-            smaller = _resized(smaller)
-            if factors.rule.local and smaller.signature not in self._sound:
-                self._sound[smaller.signature] = _has_its_shapes(smaller)
-            outputs = smaller.outputs if self._sound.get(smaller.signature, True) else ()
-            self._ops += [smaller] * bool(outputs)
-        self._parts |= dict(zip(zip(op.outputs, results, strict=True), outputs, strict=False))
-        return bool(outputs)
 
     def _term(self, op: Op, smaller: Op) -> Value | None:
         """One micro-batch's term of a mean or a loss over the whole batch."""

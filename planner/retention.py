@@ -5,7 +5,8 @@ on the way to a saver is charged for its copy, and credited with the original wh
 needs that.
 """
 
-from collections.abc import Container
+import functools
+from collections.abc import Collection, Container
 from typing import NamedTuple
 
 from planner.graph import Graph, Op, Use, Value
@@ -22,54 +23,64 @@ class Leg(NamedTuple):
     frees_original: bool
 
 
+_leg = functools.cache(Leg)  # there are only eight
+
+
 class Retention:
     """A `repeated` op runs again in backward, and so needs all its operands then."""
 
     def __init__(self, graph: Graph, repeated: Container[object] = ()) -> None:
-        self._graph, self._repeated = graph, repeated
+        self._graph = graph
+        self._keeps: dict[Op, Collection[int]] = {}  # which operands, for ops that keep any
+        self._keepers: dict[Value, int] = {}  # how many uses keep it
+        self._saved: set[Value] = set()  # by the op that makes it
         self._kept: set[Value] = set()
-        self._keepers: dict[Value, list[Use]] = {}
         for op in reversed(graph.ops):
-            for index, value in enumerate(op.outputs):
-                self._keepers[value] = [use for use in graph.uses[value] if self._keeps(use)]
-                if self._keepers[value] or self._saves_output(op, index):
+            positions: Collection[int] = ()
+            if graph.runs_backward(op):
+                if factors_of(op).rule.saved_bytes is not None:
+                    self._save(op.outputs)
+                elif op.autograd.saved_outputs:
+                    self._save([op.outputs[index] for index in op.autograd.saved_outputs])
+            if not op.is_view:
+                positions = range(len(op.inputs)) if op in repeated else saved_inputs(graph, op)
+            elif not self._kept.isdisjoint(op.outputs):
+                positions = range(len(op.inputs))
+            if positions:
+                self._keeps[op] = positions
+                for position in positions:
+                    value = op.inputs[position]
+                    self._keepers[value] = self._keepers.get(value, 0) + 1
                     self._kept.add(value)
 
-        self._can_free: set[Value] = set()
-        for op in graph.ops:
-            for index, value in enumerate(op.outputs):
-                owns = op.kind not in SOURCES and not self._saves_output(op, index)
-                if op.is_view:
-                    base = op.inputs[0]
-                    owns = (
-                        base.elements == value.elements and self.leg_to(Use(op, 0)).frees_original
-                    )
-                if owns:
-                    self._can_free.add(value)
+    def _save(self, values: Collection[Value]) -> None:
+        self._saved.update(values)
+        self._kept.update(values)
 
     def charged_outputs(self, op: Op) -> tuple[bool, ...]:
-        return tuple(value in self._kept and not op.is_view for value in op.outputs)
+        if op.is_view:
+            return (False,) * len(op.outputs)
+        return tuple(map(self._kept.__contains__, op.outputs))
 
     def leg(self, way: Way) -> Leg:
         return self.leg_to(way) if isinstance(way, Use) else self.shared_leg(way)
 
     def leg_to(self, use: Use) -> Leg:
-        value = use.op.inputs[use.position]
-        keepers = self._keepers[value]
-        alone = keepers == [use] and value in self._can_free
-        return Leg(self._graph.returns_gradient(use), use in keepers, alone)
+        op, position = use
+        value, keeps = op.inputs[position], position in self._keeps.get(op, ())
+        alone = keeps and self._keepers[value] == 1 and self._can_free(value)
+        return _leg(self._graph.returns_gradient(use), keeps, alone)
 
     def shared_leg(self, value: Value) -> Leg:
         """The leg from its producer to the layout that several consumers share."""
-        kept = bool(self._keepers[value])
-        return Leg(self._graph.gets_gradient(value), kept, kept and value in self._can_free)
+        kept = value in self._keepers
+        return _leg(self._graph.gets_gradient(value), kept, kept and self._can_free(value))
 
-    def _keeps(self, use: Use) -> bool:
-        op = use.op
-        if op.is_view:
-            return not self._kept.isdisjoint(op.outputs)
-        return op in self._repeated or use.position in saved_inputs(self._graph, op)
-
-    def _saves_output(self, op: Op, index: int) -> bool:
-        saves_all = factors_of(op).rule.saved_bytes is not None
-        return self._graph.runs_backward(op) and (saves_all or index in op.autograd.saved_outputs)
+    def _can_free(self, value: Value) -> bool:
+        """Whether this kept tensor's memory would go if its keepers held a copy instead."""
+        while (op := self._graph.producer[value]).is_view:
+            base = op.inputs[0]
+            if self._keepers[base] > 1 or base.elements != value.elements:
+                return False
+            value = base
+        return op.kind not in SOURCES and value not in self._saved

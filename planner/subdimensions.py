@@ -2,15 +2,32 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from costmodel.layout import Placement
 from planner.graph import Graph, Op, Value
 from planner.kinds import INPUT
 from planner.rules import factors_of
+from planner.rules.factors import Factors
 from planner.strategies import WHOLE, Option, option_at, partial_options, placements
 
-Marks = dict[Op, set[Option]]
+Marks = dict[Op, frozenset[Option]]
+# An option, and the shards that it makes, by position among the op's operands and then results.
+_Split = tuple[frozenset[Option], tuple[tuple[int, Placement], ...]]
+
+
+@functools.lru_cache(maxsize=65536)
+def _split(factors: Factors, option: Option, plain_too: bool) -> _Split:
+    held = enumerate(placements(factors, option))
+    shards = ((at, x) for at, x in held if x.is_shard and (plain_too or x.outer > 1))
+    return frozenset([option]), tuple(shards)
+
+
+@functools.lru_cache(maxsize=65536)
+def _split_at(factors: Factors, position: int, shard: Placement, plain_too: bool) -> _Split | None:
+    """The one that gives this shard to one of the op's tensors."""
+    option = option_at(factors, (*factors.operands, *factors.results)[position], shard)
+    return option and _split(factors, option, plain_too)
 
 
 def spread(graph: Graph, seeds: Iterable[tuple[Op, Option]], *, plain_too: bool = True) -> Marks:
@@ -18,25 +35,49 @@ def spread(graph: Graph, seeds: Iterable[tuple[Op, Option]], *, plain_too: bool 
 
     Without `plain_too`, marks don't pass along a tensor's outermost sub-dimension.
     """
-    marks: Marks = defaultdict(set)
-    seen: set[tuple[Value, Placement]] = set()
-    pending = list(seeds)
+    marks: Marks = defaultdict(frozenset)
+    seen: defaultdict[Placement, set[Value]] = defaultdict(set)
+    pending = [(op, _split(factors_of(op), option, plain_too)) for op, option in seeds]
     while pending:
-        op, option = pending.pop()
-        if option in marks[op]:
+        op, (option, shards) = pending.pop()
+        known = marks.get(op)
+        if known and option <= known:
             continue
-        marks[op].add(option)
-        held = placements(factors_of(op), option)
-        for value, shard in zip((*op.inputs, *op.outputs), held, strict=True):
-            if shard.is_shard and (plain_too or shard.outer > 1) and (value, shard) not in seen:
-                seen.add((value, shard))
-                producer = graph.producer[value]
-                sides = [(producer, factors_of(producer).results[producer.outputs.index(value)])]
-                sides += [(user, factors_of(user).operands[at]) for user, at in graph.uses[value]]
-                for other, dims in sides:
-                    if found := option_at(factors_of(other), dims, shard):
-                        pending.append((other, found))
+        marks[op] = known | option if known else option
+        tensors = op.inputs + op.outputs
+        for position, shard in shards:
+            value, visited = tensors[position], seen[shard]
+            if value in visited:
+                continue
+            visited.add(value)
+            if position < len(op.inputs):
+                maker = graph.producer[value]
+                at = len(maker.inputs) + maker.outputs.index(value)
+                if found := _split_at(factors_of(maker), at, shard, plain_too):
+                    pending.append((maker, found))
+            for user, at in graph.uses[value]:
+                is_done = user is op and at == position
+                if not is_done and (found := _split_at(factors_of(user), at, shard, plain_too)):
+                    pending.append((user, found))
     return marks
+
+
+@functools.lru_cache(maxsize=16384)
+def _cutting(factors: Factors) -> tuple[Option, ...]:
+    """The plain options that are an inner sub-dimension of one of the op's tensors."""
+    options = map(Option, factors.splittable)
+    return tuple(option for option in options if _split(factors, option, False)[1])
+
+
+def _options(op: Op, cuts: Iterable[Option], partial: Iterable[bool]) -> tuple[Option, ...]:
+    """`partial` says which operands may be Partial."""
+    factors, may_be = factors_of(op), tuple(partial)
+    # Parameters are stored as DTensors, which have only plain shards.
+    splits = {o for o in cuts if op.kind == INPUT or op.target}
+    splits.update(map(Option, factors.splittable))
+    sums = [o for o in partial_options(factors) if any(may_be[at] for at in o.partial)]
+    is_float = not op.outputs or all(x.dtype.is_floating_point for x in op.inputs + op.outputs)
+    return WHOLE, *sorted(splits), *(sums if is_float else ())
 
 
 def batch_rows(graph: Graph) -> int | None:
@@ -49,26 +90,26 @@ class Subdimensions:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        plain = [(op, Option(factor)) for op in graph.ops for factor in factors_of(op).splittable]
-        cuts = spread(graph, plain, plain_too=False)
+        seeds = [(op, option) for op in graph.ops for option in _cutting(factors_of(op))]
+        cuts = spread(graph, seeds, plain_too=False)
         self.options: dict[Op, tuple[Option, ...]] = {}
+        self._labels: dict[Hashable, tuple[str, ...]] = {}
         may_be_partial: set[Value] = set()
+        shared: dict[Hashable, tuple[tuple[Option, ...], bool]] = {}
+        is_partial = may_be_partial.__contains__
         for op in graph.ops:
-            factors = factors_of(op)
-            # Parameters are stored as DTensors, which have only plain shards.
-            splits = sorted(o for o in cuts[op] if o.outer == 1 or op.kind == INPUT or op.target)
-            sums = [
-                option
-                for option in partial_options(factors)
-                if any(op.inputs[at] in may_be_partial for at in option.partial)
-                and (
-                    not op.outputs
-                    or all(x.dtype.is_floating_point for x in (*op.inputs, *op.outputs))
+            key = (op.signature, cuts.get(op), *map(is_partial, op.inputs))
+            found = shared.get(key)
+            if found is None:
+                factors, options = (
+                    factors_of(op),
+                    _options(op, cuts[op], map(is_partial, op.inputs)),
                 )
-            ]
-            if sums or factors.summed.intersection(factors.splittable):
+                sums = any(o.partial for o in options) or factors.summed & {*factors.splittable}
+                found = shared[key] = options, bool(sums)
+            self.options[op] = found[0]
+            if found[1]:
                 may_be_partial.update(op.outputs)
-            self.options[op] = (WHOLE, *splits, *sums)
 
     @functools.cached_property
     def batch(self) -> Marks:
@@ -81,14 +122,10 @@ class Subdimensions:
     @functools.cached_property
     def heads(self) -> Marks:
         """What a product of two activations has in both and in its result, other than the batch."""
-        seeds = []
+        seeds, weights = [], self.graph.weights
         for op in self.graph.ops:
-            factors = factors_of(op)
-            if (
-                factors.flops
-                and len(op.inputs) > 1
-                and self.graph.weights.isdisjoint(op.inputs[:2])
-            ):
+            if len(op.inputs) > 1 and weights.isdisjoint(op.inputs[:2]) and factors_of(op).flops:
+                factors = factors_of(op)
                 tensors = (*factors.operands[:2], factors.results[0])
                 seeds += [
                     (op, option)
@@ -97,6 +134,11 @@ class Subdimensions:
                     and all(factors.locate(dims, option.factor) for dims in tensors)
                 ]
         return spread(self.graph, seeds)
+
+    def meaning(self, op: Op) -> Hashable:
+        """Equal for ops that have the same options, with the same labels."""
+        weights = map(self.graph.weights.__contains__, op.inputs)
+        return (op.signature, self.options[op], self.batch.get(op), self.heads.get(op), *weights)
 
     def splits_weight(self, op: Op, option: Option) -> bool:
         held = placements(factors_of(op), option)
@@ -107,6 +149,10 @@ class Subdimensions:
 
     def labels(self, op: Op, options: tuple[Option, ...], mesh: tuple[int, ...]) -> tuple[str, ...]:
         """A word for what each axis splits."""
+        key = self.meaning(op), options, mesh
+        return self._labels.get(key) or self._labels.setdefault(key, self._words(op, options, mesh))
+
+    def _words(self, op: Op, options: tuple[Option, ...], mesh: tuple[int, ...]) -> tuple[str, ...]:
         begins: dict[tuple[str, int], Option] = {}  # for an axis nested in an earlier one
         words = []
         for option, parts in zip(options, mesh, strict=True):

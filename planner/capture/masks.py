@@ -41,7 +41,7 @@ class MaskReader:
         needed = {graph.producer[mask] for mask in self.masks}
         for op in reversed(graph.ops):
             if op in needed:
-                needed.update(graph.dag.predecessors(op))
+                needed.update(graph.producer[value] for value in op.inputs)
         self._ops = [op for op in graph.ops if op in needed]
         self.inputs = tuple(op.key for op in self._ops if op.kind == kinds.INPUT)
         self._last: tuple[list[torch.Tensor], tuple[Pattern, ...]] | None = None

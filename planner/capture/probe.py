@@ -10,12 +10,13 @@ from planner.graph import Autograd, Op, Value, map_leaves, result_tensors
 Findings = tuple[Autograd, tuple[bool, ...]]  # and which outputs require grad
 
 _MOST_CACHED = 20_000
+_NO_GRADIENT = Autograd()
 _cache: dict[Hashable, Findings] = {}
 
 
 def probe(op: Op) -> Findings:
     if not op.grad_enabled or not any(value.requires_grad for value in op.inputs):
-        return Autograd(), (False,) * len(op.outputs)
+        return _NO_GRADIENT, (False,) * len(op.outputs)
     if op.signature not in _cache:
         if len(_cache) > _MOST_CACHED:
             _cache.clear()

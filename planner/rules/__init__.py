@@ -1,7 +1,6 @@
 """How each op may be split: one short rule for each, in one file for each family."""
 
 import contextlib
-import weakref
 from collections.abc import Hashable
 
 import torch
@@ -29,20 +28,22 @@ from planner.rules.rule import RULES, Rule, dims, uniform, words
 _MOST_CACHED = 20_000
 _USER_RULES: dict[Hashable, Rule] = {}
 _by_signature: dict[Hashable, Factors] = {}
-_by_op: "weakref.WeakKeyDictionary[Op, Factors]" = weakref.WeakKeyDictionary()
 
 # For an op that has no rule, and so runs whole on every device.
 UNSPLIT = Rule("")
 
 
 def factors_of(op: Op) -> Factors:
-    if op not in _by_op:
-        if len(_by_signature) > _MOST_CACHED:
-            _by_signature.clear()
-        if op.signature not in _by_signature:
-            _by_signature[op.signature] = _bind(op)
-        _by_op[op] = _by_signature[op.signature]
-    return _by_op[op]
+    """The op keeps them, as it does its cached properties."""
+    factors: Factors | None = op.__dict__.get("factors")
+    if factors is None:
+        factors = _by_signature.get(op.signature)
+        if factors is None:
+            if len(_by_signature) > _MOST_CACHED:
+                _by_signature.clear()
+            factors = _by_signature[op.signature] = _bind(op)
+        op.__dict__["factors"] = factors
+    return factors
 
 
 def has_rule(op: Op) -> bool:

@@ -1,5 +1,6 @@
 """A rule applied to one op's shapes: every dimension as a product of sized factors."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -55,7 +56,12 @@ def bind(rule: Rule, op: Op) -> Factors:
         if len(parts) != len(values):
             raise RuleMismatchError(f"it lists {len(parts)} {role}s, and the op has {len(values)}")
         for part, value in zip(parts, values, strict=True):
-            named.append(_parse(part, value.shape, f"_{len(shapes)}"))
+            dims = _parse(part, value.rank, len(shapes))
+            if dims is None:
+                raise RuleMismatchError(
+                    f"'{part.strip()}' doesn't describe a tensor of shape {value.shape}"
+                )
+            named.append(dims)
             shapes.append(value.shape)
 
     sizes = _sizes(named, shapes, rule.sizes)
@@ -70,10 +76,11 @@ def bind(rule: Rule, op: Op) -> Factors:
     summed = frozenset(_expand(rule.summed, sizes))
     covered = summed.union(*(_expand(exchange.over, sizes) for exchange in rule.exchanges))
     whole = _expand(rule.whole, sizes)
+    is_empty = 0 in sizes.values()
     splittable = tuple(
         factor
         for factor in dict.fromkeys(factor for factors in flat for factor in factors)
-        if 0 not in sizes.values()
+        if not is_empty
         and not factor.startswith("_")
         and factor not in whole
         and all(factors.count(factor) < 2 for factors in flat)
@@ -90,15 +97,16 @@ def bind(rule: Rule, op: Op) -> Factors:
     )
 
 
-def _parse(text: str, shape: Shape, anonymous: str) -> Dims:
+@functools.lru_cache(maxsize=4096)
+def _parse(text: str, rank: int, position: int) -> Dims | None:
     tokens = re.findall(r"\([^()]*\)|\.\.\.|\w+|\S", text)
     if "..." in tokens:
-        at, count = tokens.index("..."), len(shape) - len(tokens) + 1
+        at, count = tokens.index("..."), rank - len(tokens) + 1
         tokens[at : at + 1] = [f"lead{from_right}" for from_right in reversed(range(count))]
-    if len(tokens) != len(shape) or not all(re.fullmatch(r"\w+|\([\w\s]*\)", t) for t in tokens):
-        raise RuleMismatchError(f"'{text.strip()}' doesn't describe a tensor of shape {shape}")
+    if len(tokens) != rank or not all(re.fullmatch(r"\w+|\([\w\s]*\)", t) for t in tokens):
+        return None
     return tuple(
-        tuple(f"{anonymous}_{dim}" if name == "_" else name for name in token.strip("()").split())
+        tuple(f"_{position}_{dim}" if name == "_" else name for name in token.strip("()").split())
         for dim, token in enumerate(tokens)
     )
 
@@ -126,6 +134,8 @@ def _sizes(
 
 
 def _expand(names: str, sizes: Mapping[str, int]) -> list[str]:
+    if not names:
+        return []
     listed = names.replace(",", " ").split()
     leading = "..." in listed
     return [name for name in sizes if name in listed or (leading and name.startswith("lead"))]

@@ -169,7 +169,7 @@ def result_tensors(result: Any) -> list[torch.Tensor]:
 
 
 def _freeze(tree: Any) -> Hashable:
-    kind = type(tree)
+    kind: Any = type(tree)
     if kind is Value:
         return tree.shape, tree.dtype, tree.requires_grad
     if kind in _PLAIN:

@@ -117,19 +117,18 @@ class _Splitter:
         self._ops.append(op)
         if op.kind == kinds.INPUT and op.output.shape[:1] == (self._rows,):
             self._by_rows[op.output] = Placement(0, self._rows // self._count)
-        elif not self._by_rows.keys().isdisjoint(op.inputs) and op.target:
-            if found := self._split(op):
-                pairs = zip(op.outputs, found[1][len(op.inputs) :], strict=True)
-                self._by_rows |= {value: held for value, held in pairs if held.is_shard}
+        elif op.target and (found := self._split(op)):
+            pairs = zip(op.outputs, found[1][len(op.inputs) :], strict=True)
+            self._by_rows |= {value: held for value, held in pairs if held.is_shard}
 
     def _split(self, op: Op) -> tuple[Option, tuple[Placement, ...]] | None:
         """`_option`, with what it does to the op's tensors."""
         only_split = map(self._only_split.__contains__, op.inputs)
         key = (op.signature, *map(self._by_rows.get, op.inputs), *only_split)
-        if not (found := self._options.get(key)):
+        if key not in self._options:
             option = self._option(op)
-            found = self._options[key] = option and (option, placements(factors_of(op), option))
-        return found
+            self._options[key] = option and (option, placements(factors_of(op), option))
+        return self._options[key]
 
     def _option(self, op: Op) -> Option | None:
         """The way to run an op on one micro-batch, if its operands allow one."""

@@ -1,14 +1,16 @@
 """A model that runs on all ranks under a plan, as its user holds it."""
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from costmodel.errors import ShardwrightError
-from executor import ranks
+from executor import checkpoints, ranks
 from executor.gradients import clip_by_norm
 from executor.runner import Runner
 from planner.capture.batch import as_arguments, split_target
@@ -86,6 +88,31 @@ class Parallel:
             for key, value in self._model.state_dict(keep_vars=True).items()
         }
 
+    def save_checkpoint(
+        self,
+        folder: str | os.PathLike[str],
+        optimizer: torch.optim.Optimizer | None,
+        extra: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Save the state dict, the optimizer, dropout's random state and rank 0's `extra`.
+
+        A checkpoint that is in `folder` is replaced only by a whole new one.
+        """
+        runner = self._runner
+        live = checkpoints.Live(self._model, runner.stored, optimizer)
+        dropout = {"seed": runner.seed, "steps": runner.steps}
+        checkpoints.save(_path(folder), live, dropout, {} if extra is None else extra)
+
+    def load_checkpoint(
+        self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None
+    ) -> dict[str, Any]:
+        """Load what `save_checkpoint` wrote, under any plan, and return its `extra`."""
+        runner = self._runner
+        live = checkpoints.Live(self._model, runner.stored, optimizer)
+        dropout, extra = checkpoints.load(_path(folder), live)
+        runner.seed, runner.steps = dropout["seed"], dropout["steps"]
+        return extra
+
 
 def full_gradients(parallel: Parallel) -> dict[str, torch.Tensor | None]:
     """Whole dense CPU copies. Call it on every rank."""
@@ -101,6 +128,12 @@ def random_ops(parallel: Parallel) -> list[str]:
     """The ops of the last step that drew random numbers."""
     graph = parallel._runner.last_graph
     return [str(op) for op in graph.ops if op.is_random] if graph else []
+
+
+def _path(folder: object) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise ShardwrightError(f"folder is a {type(folder).__name__}. Pass a path first.")
+    return Path(folder).expanduser()
 
 
 def _cpu_copy(value: Any) -> Any:

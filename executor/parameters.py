@@ -1,5 +1,6 @@
 """A model's weights, split as a plan stores them and put back in the model's own places."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -13,7 +14,8 @@ from costmodel.layout import Layout, Shape, replicated
 from executor import ranks
 from executor.collectives import local_part, whole
 from executor.grid import Grid
-from executor.startup import Part, Startup
+from executor.startup import Part, Startup, box_of
+from executor.weight_files import Box
 from planner import torch_internals
 from planner.capture.slots import Slot, tensor_slots
 from planner.graph import Graph
@@ -37,6 +39,16 @@ class Stored:
         """This rank's part of the parameter or its gradient, sharing its memory."""
         with torch.no_grad():
             return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+    @functools.cached_property
+    def box(self) -> Box:
+        """Where this rank's part lies in the whole."""
+        return box_of(self.shape, self.layout, self.grid)
+
+    def like_parameter(self, local: torch.Tensor) -> torch.Tensor:
+        if isinstance(self.parameter, DTensor):
+            return _as_dtensor(local.to_dense(), self.shape, self.layout, self.grid)
+        return local
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         return whole(self.local(tensor).to_dense(), self.shape, self.layout, self.grid)

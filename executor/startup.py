@@ -10,15 +10,15 @@ import torch
 from torch import nn
 
 from costmodel.errors import ShardwrightError
-from costmodel.layout import Layout
+from costmodel.layout import Layout, Shape
 from executor.checkpoint_keys import Matched, Translate, listed, match
 from executor.collectives import local_part
 from executor.constructors import Twin, names_in_constructor, twin_of
 from executor.grid import Grid
 from executor.initialisers import RESETS, Initialisers, paths_above
-from executor.weight_files import Box, read_entries
+from executor.weight_files import Box, read_entries, whole_box
 from planner import torch_internals
-from planner.capture.slots import Slot, tensor_slots
+from planner.capture.slots import tensor_slots
 from planner.kinds import PARAMETER
 
 # Writes that leave no trace on a meta tensor: through `.data`, and those that torch skips there.
@@ -81,7 +81,7 @@ class Startup:
             self._initialise(seed, keep, values)
         for name, (entry, *_) in self.matched.entries.items():
             part = parts[name]
-            box = _box(self._slots[name], part.layout, grid)
+            box = box_of(tuple(self._slots[name].tensor.shape), part.layout, grid)
             self.matched.check_copies(name, box)
             values[name] = entry.read(box, part.dtype, part.device)
         return values
@@ -180,9 +180,11 @@ def _has_own_reset(module: nn.Module) -> bool:
     return any(method and not method.__module__.startswith("torch.") for method in methods)
 
 
-def _box(slot: Slot, layout: Layout, grid: Grid) -> Box:
+def box_of(shape: Shape, layout: Layout, grid: Grid) -> Box:
     """Storage is split by plain shards, so a rank's part is one range in each dimension."""
-    whole = torch.empty(slot.tensor.shape, device="meta")
+    whole = torch.empty(shape, device="meta")
+    if not whole.numel():
+        return whole_box(shape)
     part = local_part(whole, layout, grid)
     assert torch_internals.storage_id(part) == torch_internals.storage_id(whole)
     offset = int(part.storage_offset())

@@ -1,0 +1,300 @@
+"""A checkpoint's folder: tensors in chunks, a few plain values, and the index that commits them.
+
+torch.distributed.checkpoint writes the tensors. Its own index is a pickle, which could run code and
+changes with torch, so reading goes by a JSON copy. Each save has a subfolder of its own, and counts
+once that copy is renamed into place. Every later release must read what this one writes.
+"""
+
+import contextlib
+import hashlib
+import io
+import json
+import math
+import os
+import re
+import secrets
+import shutil
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from costmodel.errors import ShardwrightError, first_line
+from costmodel.layout import Shape
+from executor import ranks
+from executor.weight_files import Box, Entry
+
+FORMAT = 1
+INDEX_FILE = "shardwright-checkpoint.json"
+_VALUES_FILE = "values.pt"
+_SUBFOLDER = re.compile(r"shards-[0-9a-f]{8}")
+# A numpy scalar or a generator's state is plain data too.
+_NUMPY_TYPES: list[Any] = [
+    np.ndarray,
+    np.dtype,
+    np.zeros(1).__reduce__()[0],
+    np.float64().__reduce__()[0],
+    *{type(np.dtype(code)) for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?"},
+]
+
+
+class Damaged(ShardwrightError):
+    def __init__(self, folder: Path, cause: str) -> None:
+        super().__init__(f"the checkpoint {folder} is damaged: {cause}. Copy it again if you can.")
+
+
+class Piece(NamedTuple):
+    """What this rank has of a tensor of `shape`."""
+
+    local: torch.Tensor
+    shape: Shape
+    box: Box
+
+
+class Chunk(NamedTuple):
+    """A block of a tensor, as `torch.save` wrote it into part of a file."""
+
+    starts: Shape
+    sizes: Shape
+    file: str
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Chunked(Entry):
+    folder: Path
+    chunks: tuple[Chunk, ...]
+
+    def check(self, box: Box) -> None:
+        """Refuse now what `fill` would otherwise find halfway."""
+        for chunk, _ in self._within(box):
+            _checked_bytes(self.folder, chunk.file, chunk.offset, chunk.length)
+
+    def fill(self, part: torch.Tensor, box: Box) -> None:
+        for chunk, shared in self._within(box):
+            block = _decode(_checked_bytes(self.folder, chunk.file, chunk.offset, chunk.length))
+            corner = [side.start for side in box]
+            part[_shifted(shared, corner)].copy_(block[_shifted(shared, chunk.starts)])
+
+    def _within(self, box: Box) -> Iterator[tuple[Chunk, Box]]:
+        for chunk in self.chunks:
+            shared = tuple(
+                slice(max(side.start, start), min(side.stop, start + size))
+                for side, start, size in zip(box, chunk.starts, chunk.sizes, strict=True)
+            )
+            if all(side.start < side.stop for side in shared):
+                yield chunk, shared
+
+
+def _shifted(box: Box, corner: Shape | list[int]) -> Box:
+    return tuple(
+        slice(side.start - at, side.stop - at) for side, at in zip(box, corner, strict=True)
+    )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    tensors: dict[str, Chunked]
+    values: dict[str, Any]
+
+
+def read(folder: Path) -> Checkpoint:
+    """Check the index and the files' sizes, and read no tensor yet. It needs no process group."""
+    index = _read_index(folder)
+    for name, size in index["files"].items():
+        with _reading(folder, name):
+            found = (folder / name).stat().st_size
+        if found != size:
+            raise Damaged(folder, f"{name} has {found:,} bytes, and {size:,} were written")
+    tensors = {
+        key: Chunked(
+            key,
+            tuple(fields["shape"]),
+            getattr(torch, fields["dtype"]),
+            folder,
+            tuple(Chunk(*chunk) for chunk in fields["chunks"]),
+        )
+        for key, fields in index["tensors"].items()
+    }
+    name = index["values"]
+    stored = _checked_bytes(folder, name, 0, index["files"][name])
+    try:
+        return Checkpoint(folder, tensors, _decode(stored))
+    except Exception as error:
+        raise ShardwrightError(
+            f"the checkpoint {folder} holds {_refused_type(error)}, and loading that could run "
+            "code. If you trust it, pass that class to torch.serialization.add_safe_globals first."
+        ) from None
+
+
+def _read_index(folder: Path) -> dict[str, Any]:
+    if not os.path.exists(folder / INDEX_FILE):
+        raise ShardwrightError(f"there is no whole checkpoint in {folder}. Check the path.")
+    with _reading(folder, INDEX_FILE):
+        document = json.loads((folder / INDEX_FILE).read_bytes())
+        version, is_newer = document["format"], document["format"] > FORMAT
+    if is_newer:
+        raise ShardwrightError(
+            f"the checkpoint {folder} has format {version}, and this release reads up to {FORMAT}. "
+            "Upgrade shardwright."
+        )
+    if document.get("checksum") != _checksum(document.get("index")):
+        raise Damaged(folder, f"{INDEX_FILE} doesn't match its checksum")
+    return dict(document["index"])
+
+
+@contextlib.contextmanager
+def _reading(folder: Path, name: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise Damaged(folder, f"{name} is missing") from None
+    except OSError as error:
+        raise ShardwrightError(
+            f"can't read {folder / name}: {error.strerror}. Every rank must be able to."
+        ) from None
+    except MemoryError:
+        raise
+    except Exception:
+        raise Damaged(folder, f"{name} is cut short or has changed") from None
+
+
+def _checked_bytes(folder: Path, name: str, offset: int, length: int) -> bytes:
+    with _reading(folder, name), open(folder / name, "rb") as file:
+        file.seek(offset)
+        stored = file.read(length)
+        # torch.save writes an archive with checksums, which torch.load never looks at.
+        if zipfile.ZipFile(io.BytesIO(stored)).testzip() is not None:
+            raise ValueError(name)
+    return stored
+
+
+def _decode(stored: bytes) -> Any:
+    with torch.serialization.safe_globals(_NUMPY_TYPES):
+        return torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True)
+
+
+def encode(value: object, what: str) -> bytes:
+    """Refuses what could not be loaded again without running code."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(value, buffer)
+        _decode(buffer.getvalue())
+    except Exception as error:
+        raise ShardwrightError(
+            f"{what} holds {_refused_type(error)}, which a checkpoint can't. Keep to tensors, "
+            "numbers, strings, lists and dicts, as an object's state_dict() does."
+        ) from None
+    return buffer.getvalue()
+
+
+def _refused_type(error: Exception) -> str:
+    named = re.search(r"GLOBAL (\S+)", str(error))
+    return f"a {named[1]}" if named else f"something that isn't plain data ({first_line(error)})"
+
+
+def _checksum(index: object) -> str:
+    return hashlib.sha256(json.dumps(index, sort_keys=True).encode()).hexdigest()
+
+
+def write(folder: Path, pieces: Mapping[str, Piece], values: Mapping[str, Any]) -> None:
+    """Call it on every rank. `values` are rank 0's. What `folder` held stays until all is whole."""
+    from executor.checkpoint_writer import write_chunks  # its imports are slow
+
+    is_first = ranks.rank() == 0
+    told = ranks.tell_all([os.path.abspath(folder), f"shards-{secrets.token_hex(4)}"])
+    if (other := ranks.first_disagreement([path for path, _ in told])) is not None:
+        raise ShardwrightError(
+            f"rank 0 saves to {told[0][0]}, and rank {other} to {told[other][0]}. "
+            "A checkpoint is one folder: pass the same on all."
+        )
+    name = told[0][1]
+
+    def begin() -> None:
+        with _writing(folder):
+            (folder / name).mkdir(parents=True)
+            _write_synced(folder / name / _VALUES_FILE, encode(values, "the state to save"))
+
+    def commit() -> None:
+        with _writing(folder):
+            _write_synced(folder / name / INDEX_FILE, _index(folder, name, pieces, chunks))
+            _sync(folder / name)
+            (folder / name / INDEX_FILE).replace(folder / INDEX_FILE)
+
+    had_checksums = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        ranks.together(begin if is_first else lambda: None)
+        with _writing(folder):
+            chunks = write_chunks(folder / name, pieces)
+        ranks.together(commit if is_first else lambda: None)
+    except ShardwrightError:
+        if is_first:
+            shutil.rmtree(folder / name, ignore_errors=True)
+        raise
+    finally:
+        torch.serialization.set_crc32_options(had_checksums)
+    ranks.together(lambda: _remove_other_saves(folder, name) if is_first else None)
+
+
+def _index(
+    folder: Path, name: str, pieces: Mapping[str, Piece], chunks: Mapping[str, list[Chunk]]
+) -> bytes:
+    files = {f"{name}/{_VALUES_FILE}": (folder / name / _VALUES_FILE).stat().st_size}
+    tensors = {}
+    for key, piece in pieces.items():
+        own = [chunk._replace(file=f"{name}/{chunk.file}") for chunk in chunks.get(key, ())]
+        assert sum(math.prod(chunk.sizes) for chunk in own) == math.prod(piece.shape), key
+        dtype = str(piece.local.dtype).removeprefix("torch.")
+        tensors[key] = {"shape": piece.shape, "dtype": dtype, "chunks": own}
+        for chunk in own:
+            files[chunk.file] = max(files.get(chunk.file, 0), chunk.offset + chunk.length)
+    for file in files:
+        if not (folder / file).exists():
+            raise ShardwrightError(
+                f"rank 0 can't see {folder / file}, which another rank wrote. Save to a folder "
+                "that all nodes share."
+            )
+    index = {"values": f"{name}/{_VALUES_FILE}", "files": files, "tensors": tensors}
+    return json.dumps({"format": FORMAT, "checksum": _checksum(index), "index": index}).encode()
+
+
+def _remove_other_saves(folder: Path, kept: str) -> None:
+    _sync(folder)  # or a power cut could bring back the old index, without its shards
+    _sync(folder.absolute().parent)
+    for path in folder.iterdir():
+        if _SUBFOLDER.fullmatch(path.name) and path.name != kept:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ShardwrightError(
+            f"can't write the checkpoint {folder}: {error.strerror}. Earlier ones are as they "
+            "were. Make room, or choose another folder."
+        ) from None
+
+
+def _write_synced(path: Path, content: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # not every file system can sync a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

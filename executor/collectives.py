@@ -70,34 +70,71 @@ class Move:
         return Move(BACKWARD[self.kind], self.axes, self.shape, self.after, self.before, self.grid)
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
-        grid, axes, mesh = self.grid, self.axes, self.grid.shape
-        if self.kind == ALL_REDUCE:
-            return all_reduce(tensor, grid, axes)
+        grid, axes = self.grid, self.axes
         if self.kind == KEEP:
             return keep_on_first(tensor, grid, axes)
-        held = blocks.shards(self.before, mesh)
         if self.kind == SLICE:
-            mine = blocks.take(tensor, held, self.after, axes, mesh, grid.coordinates)
+            held = blocks.shards(self.before, grid.shape)
+            mine = blocks.take(tensor, held, self.after, axes, grid.shape, grid.coordinates)
             return mine.clone(memory_format=torch.contiguous_format)
+        return self._unpacked(self._send(tensor, background=False)[0])
 
-        tensor = blocks.resize(tensor, local_shape(self.shape, self.before, mesh))
-        old, new = (blocks.shards(layout, mesh, axes) for layout in (self.before, self.after))
-        if self.kind == ALL_GATHER:
-            received = all_gather(tensor, grid, axes)
-        elif self.kind == PAD:
+    def start(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Set a collective going in the background. The function returned waits for its result.
+
+        Until then, nothing may write to the tensor. NCCL starts after the work that is queued on
+        this stream, and its `wait` makes only the stream wait.
+        """
+        flight = [self._send(tensor, background=True)]
+
+        def finish() -> torch.Tensor:
+            received, work, _ = flight.pop()
+            work.wait()
+            del work, _
+            return self._unpacked(received)
+
+        return finish
+
+    def _send(self, tensor: torch.Tensor, background: bool) -> tuple[torch.Tensor, Any, object]:
+        """The buffer that receives, the work if in the background, and what must live as long."""
+        grid, axes, mesh = self.grid, self.axes, self.grid.shape
+        if self.kind == PAD:
+            tensor = blocks.resize(tensor, self._padded_shape)
             received = tensor.new_zeros((grid.size(axes), *tensor.shape))
             received[grid.index(axes)] = tensor
-        elif self.kind == REDUCE_SCATTER:
-            sent = blocks.cut(tensor, held, new)
-            received = torch.empty_like(sent[:1])
-            _reduce_scatter(received.view(-1), sent.view(-1), group=grid.group(axes))
-        else:
-            assert self.kind == ALL_TO_ALL
-            sent = blocks.cut(tensor, held, new)
-            received = sent.new_empty(sent.shape)
-            dist.all_to_all_single(_bytes(received), _bytes(sent), group=grid.group(axes))
-        joined = blocks.join(received, blocks.shards(self.after, mesh), old)
-        return blocks.resize(joined, local_shape(self.shape, self.after, mesh, grid.coordinates))
+            return received, None, None
+        how: dict[str, Any] = {"group": grid.group(axes, background), "async_op": background}
+        if self.kind == ALL_REDUCE:
+            total = tensor.clone(memory_format=torch.contiguous_format)
+            return total, dist.all_reduce(total, **how), None
+        sent = blocks.resize(tensor, self._padded_shape)
+        if self.kind == ALL_GATHER:
+            received, sent = sent.new_empty((grid.size(axes), *sent.shape)), _bytes(sent)
+            return received, _all_gather(_bytes(received), sent, **how), sent
+        held, new = blocks.shards(self.before, mesh), blocks.shards(self.after, mesh, axes)
+        sent = blocks.cut(sent, held, new)
+        if self.kind == REDUCE_SCATTER:
+            received = sent.new_empty((1, *sent.shape[1:]))
+            return received, _reduce_scatter(received.view(-1), sent.view(-1), **how), sent
+        assert self.kind == ALL_TO_ALL
+        received, sent = sent.new_empty(sent.shape), _bytes(sent)
+        return received, dist.all_to_all_single(_bytes(received), sent, **how), sent
+
+    def _unpacked(self, received: torch.Tensor) -> torch.Tensor:
+        if self.kind == ALL_REDUCE:
+            return received
+        held, old, shape = self._arrival
+        return blocks.resize(blocks.join(received, held, old), shape)
+
+    @functools.cached_property
+    def _padded_shape(self) -> Shape:
+        return local_shape(self.shape, self.before, self.grid.shape)
+
+    @functools.cached_property
+    def _arrival(self) -> tuple[blocks.Held, blocks.Held, Shape]:
+        mesh = self.grid.shape
+        held, old = blocks.shards(self.after, mesh), blocks.shards(self.before, mesh, self.axes)
+        return held, old, local_shape(self.shape, self.after, mesh, self.grid.coordinates)
 
 
 def whole(tensor: torch.Tensor, shape: Shape, layout: Layout, grid: Grid) -> torch.Tensor:

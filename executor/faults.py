@@ -1,17 +1,16 @@
 """Faults that only some ranks may meet. All finish the step's collectives, and then all raise."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from costmodel.errors import ShardwrightError
+from costmodel.errors import ShardwrightError, first_line
 from costmodel.layout import Shape
 from executor import ranks
 from planner.buckets import checked_ops
-from planner.graph import Graph, Op
+from planner.graph import Graph, Op, Value
 from planner.rules import factors_of
 
 _STAMP_DIGITS = 3  # hexadecimal, so that thousands of stamps add up exactly in float32
@@ -25,7 +24,19 @@ class Faults:
     bad_indices: dict[Op, torch.Tensor] = field(default_factory=dict)
     failure: ShardwrightError | None = None
 
-    @functools.cached_property
+    @staticmethod
+    def raise_if_fatal(error: Exception) -> None:
+        if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
+            raise error
+
+    def note(self, what: str, error: Exception, advice: str = "") -> None:
+        """Keep the first failure, for the end of the step."""
+        self.raise_if_fatal(error)
+        if self.failure is None:
+            self.failure = ShardwrightError(f"{what}: {first_line(error)}{advice}")
+            self.failure.__cause__ = error
+
+    @property
     def _checked(self) -> list[Op]:
         return checked_ops(self.graph)
 
@@ -59,18 +70,19 @@ class Faults:
 
 
 def stand_ins(
-    op: Op, shapes: Sequence[Shape], inputs: Sequence[torch.Tensor], device: torch.device
+    outputs: Sequence[Value],
+    shapes: Sequence[Shape],
+    inputs: Sequence[torch.Tensor],
+    device: torch.device,
 ) -> list[torch.Tensor]:
     """Zeros for the results of an op that failed, through which backward runs as on other ranks."""
-    tracked = [inputs[at] for at in op.autograd.differentiable if inputs[at].requires_grad]
+    tracked = [x for x in inputs if x.requires_grad]
     zeros = [
         torch.zeros(shape, dtype=value.dtype, device=device)
-        for value, shape in zip(op.outputs, shapes, strict=True)
+        for value, shape in zip(outputs, shapes, strict=True)
     ]
     link = _Link.apply(*tracked) if tracked else 0
-    return [
-        x + link if value.requires_grad else x for value, x in zip(op.outputs, zeros, strict=True)
-    ]
+    return [x + link if value.requires_grad else x for value, x in zip(outputs, zeros, strict=True)]
 
 
 class _Link(torch.autograd.Function):

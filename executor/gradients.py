@@ -13,9 +13,11 @@ from executor.blocks import resize
 from executor.collectives import all_gather
 from executor.grid import Grid
 from executor.parameters import Stored
+from executor.ways import MicroBatches
 from planner import torch_internals
+from planner.buckets import has_own_gradient
 from planner.graph import Graph, Op
-from planner.plan import Program
+from planner.plan import Bucket, Program
 from planner.pricing import lookups
 
 
@@ -23,17 +25,34 @@ class Collected:
     """This rank's terms of the gradients, added up as backward reaches each parameter.
 
     None shares memory with another. A dense one is contiguous, and adds up in float32 or wider.
+    In the last micro-batch, the background buckets set out as they fill, in the plan's order.
     """
 
-    def __init__(self, micro_batches: int) -> None:
-        self._adds_up = micro_batches > 1
+    def __init__(self, graph: Graph, program: Program, grid: Grid, micro: MicroBatches) -> None:
+        self._graph, self._program, self._grid, self._micro = graph, program, grid, micro
         self.gradients: dict[Op, torch.Tensor] = {}
         self.leaves: list[torch.Tensor] = []
         self._storages: set[int] = set()
+        self._complete: dict[str, Op] = {}
+        self._summed: set[Op] = set()
+        self._unsent = list(reversed(program.buckets))
+        self._missing = set(self._unsent[-1].parameters if self._unsent else ())
+        self._works: list[Any] = []
 
     def watch(self, op: Op, parameter: torch.Tensor) -> torch.Tensor:
         self.leaves.append(parameter.requires_grad_())
-        return _Collect.apply(parameter, functools.partial(self._add, op))
+        return _Collect.apply(parameter, functools.partial(self._arrive, op))
+
+    def _arrive(self, op: Op, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            self._add(op, gradient)
+        if self._micro.index + 1 == self._micro.count:
+            self._complete[op.name] = op
+            self._missing.discard(op.name)
+            while self._unsent and self._unsent[-1].background and not self._missing:
+                self._sum(self._unsent.pop())
+                following = self._unsent[-1].parameters if self._unsent else ()
+                self._missing = {name for name in following if name not in self._complete}
 
     def _add(self, op: Op, gradient: torch.Tensor) -> None:
         known = self.gradients.get(op)
@@ -42,7 +61,7 @@ class Collected:
         elif known is not None or gradient.is_sparse:
             self.gradients[op] = gradient.clone() if known is None else gradient + known
         else:
-            if self._adds_up:
+            if self._micro.count > 1:
                 gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
             # One element may be the zero that all Partials share.
             is_all = gradient.numel() > 1 and gradient.nbytes == gradient.untyped_storage().nbytes()
@@ -51,6 +70,63 @@ class Collected:
                 gradient = gradient.clone(memory_format=torch.contiguous_format)
             self.gradients[op] = gradient
             self._storages.add(torch_internals.storage_id(gradient))
+
+    def reduce(self, tally: torch.Tensor) -> torch.Tensor:
+        """Finish the sums. Returns the sum over all ranks of `tally`, a float64 vector."""
+        program, graph, grid, gradients = self._program, self._graph, self._grid, self.gradients
+        self._complete |= {op.name: op for op in gradients}
+        while self._unsent and self._unsent[-1].background:
+            self._sum(self._unsent.pop())
+        while self._works:
+            self._works.pop().wait()
+        while self._unsent:
+            bucket = self._unsent.pop()
+            if self._unsent or program.loss_reduction:
+                self._sum(bucket)
+            else:
+                tally = self._sum(bucket, tally)[-1].clone()
+        if program.loss_reduction:
+            dist.all_reduce(tally)
+
+        for op in (op for op in gradients if op not in self._summed):
+            gradients[op] = gradients[op].to(op.output.dtype)
+            layout = program.by_name[op.name].outputs[0].layout
+            axes = axes_with(layout, REPLICATE, grid.shape)
+            if axes and graph.has_sparse_gradient(op):
+                rows = min(lookups(graph, op), local_shape(op.output.shape, layout, grid.shape)[0])
+                gradients[op] = _gather_rows(gradients[op], rows, grid.of(op), axes)
+            else:
+                assert not axes, f"a gradient reached {op.name}, for which the plan has no sum"
+        return tally
+
+    def _take(self, op: Op) -> torch.Tensor:
+        gradient = self.gradients.pop(op).to_dense()
+        self._storages.discard(torch_internals.storage_id(gradient))  # the number may come again
+        return gradient.to(op.output.dtype)
+
+    def _sum(self, bucket: Bucket, tally: torch.Tensor | None = None) -> list[torch.Tensor]:
+        """The bucket's gradients become views of one buffer, which is summed in place."""
+        found = (self._complete.get(name) for name in bucket.parameters)
+        members = [op for op in found if op is not None and op in self.gradients]
+        parts = [self._take(op) for op in members]
+        if tally is not None:
+            parts.append(tally.to(parts[0].dtype) if parts else tally)
+        if not parts:
+            return []
+        # While backward runs, other ops may still read a gradient that was passed on to them too.
+        is_own = len(parts) == 1 and (
+            not bucket.background or has_own_gradient(self._graph, members[0])
+        )
+        flat = parts[0].view(-1) if is_own else torch.cat([part.view(-1) for part in parts])
+        where = self._grid.of(members[0]) if members else self._grid
+        group = where.group(bucket.all_reduce.axes, bucket.background)
+        work = dist.all_reduce(flat, group=group, async_op=bucket.background)
+        self._works += [work] * bucket.background
+        sums = flat.split([part.numel() for part in parts])
+        parts = [total.view(part.shape) for total, part in zip(sums, parts, strict=True)]
+        self.gradients |= dict(zip(members, parts, strict=False))
+        self._summed.update(members)
+        return parts
 
 
 class _Collect(torch.autograd.Function):
@@ -62,53 +138,8 @@ class _Collect(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[None, None]:
-        if gradient is not None:
-            ctx.add(gradient)
+        ctx.add(gradient)
         return None, None
-
-
-def reduce_step(
-    gradients: dict[Op, torch.Tensor],
-    tally: torch.Tensor,
-    graph: Graph,
-    program: Program,
-    grid: Grid,
-) -> torch.Tensor:
-    """Sum the gradients in place. Returns the sum over all ranks of `tally`, a float64 vector."""
-    for op in gradients:
-        gradients[op] = gradients[op].to(op.output.dtype)
-    pending = {op.name: op for op in gradients}
-    carrier = program.buckets[-1] if program.buckets and not program.loss_reduction else None
-    for bucket in program.buckets:
-        members = [pending.pop(name) for name in bucket.parameters if name in pending]
-        parts = [gradients.pop(op).to_dense() for op in members]
-        if bucket is carrier:
-            parts.append(tally.to(parts[0].dtype) if parts else tally)
-        where = grid.of(members[0]) if members else grid
-        parts = _summed(parts, where.group(bucket.all_reduce.axes))
-        gradients |= dict(zip(members, parts, strict=False))
-        tally = parts[-1].clone() if bucket is carrier else tally
-    if program.loss_reduction:
-        dist.all_reduce(tally)
-
-    for name, op in pending.items():
-        layout = program.by_name[name].outputs[0].layout
-        axes = axes_with(layout, REPLICATE, grid.shape)
-        if graph.has_sparse_gradient(op) and axes:
-            rows = min(lookups(graph, op), local_shape(op.output.shape, layout, grid.shape)[0])
-            gradients[op] = _gather_rows(gradients[op], rows, grid.of(op), axes)
-        else:
-            assert not axes, f"a gradient reached {name}, for which the plan has no reduction"
-    return tally
-
-
-def _summed(parts: list[torch.Tensor], group: dist.ProcessGroup | None) -> list[torch.Tensor]:
-    if not parts:
-        return []
-    flat = torch.cat([part.flatten() for part in parts]) if len(parts) > 1 else parts[0].view(-1)
-    dist.all_reduce(flat, group=group)
-    sums = flat.split([part.numel() for part in parts])
-    return [total.view(part.shape) for total, part in zip(sums, parts, strict=True)]
 
 
 def _gather_rows(

@@ -23,6 +23,7 @@ class Grid:
         own: Any = dict.fromkeys(range(len(shape)), backend) if backend else None
         self.device_mesh: DeviceMesh = init_device_mesh(device.type, shape, backend_override=own)
         self._groups: dict[Axes, dist.ProcessGroup | None] = {}
+        self._background_groups: dict[Axes, dist.ProcessGroup] = {}
 
     @functools.cached_property
     def host(self) -> "Grid":
@@ -42,18 +43,29 @@ class Grid:
             position = position * self.shape[axis] + self.coordinates[axis]
         return position
 
-    def group(self, axes: Axes) -> dist.ProcessGroup | None:
-        """None is the default group. All ranks must first ask for groups in the same order."""
+    def group(self, axes: Axes, background: bool = False) -> dist.ProcessGroup | None:
+        """None is the default group. All ranks must first ask for groups in the same order.
+
+        Background traffic has groups of its own, or a blocking collective would queue behind it.
+        """
+        if background:
+            if axes not in self._background_groups:
+                self._background_groups[axes] = self._new_group(axes)
+            return self._background_groups[axes]
         if axes not in self._groups:
             if self.size(axes) == dist.get_world_size() and not self._backend:
                 self._groups[axes] = None
             elif len(axes) == 1:
                 self._groups[axes] = self.device_mesh.get_group(axes[0])
             else:
-                members = rank_groups(self.shape, axes).tolist()
-                made = dist.new_subgroups_by_enumeration(members, backend=self._backend)
-                self._groups[axes] = made[0]
+                self._groups[axes] = self._new_group(axes)
         return self._groups[axes]
+
+    def _new_group(self, axes: Axes) -> dist.ProcessGroup:
+        members = rank_groups(self.shape, axes).tolist()
+        group: dist.ProcessGroup
+        group, _ = dist.new_subgroups_by_enumeration(members, backend=self._backend)
+        return group
 
 
 def grid_for(shape: Shape, device: torch.device) -> Grid:

@@ -1,168 +1,172 @@
-"""A program as the calls that one rank makes, on plain local tensors."""
+"""A program as one generated function, which makes one rank's calls on plain local tensors."""
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import torch
 
-from costmodel.errors import ShardwrightError, first_line
-from costmodel.layout import REPLICATE, Layout, axes_with, local_shape
-from executor import randomness
-from executor.collectives import all_reduce, differentiable, keep_on_first
-from executor.faults import Faults, stand_ins
+from costmodel.layout import Layout
+from executor.calls import KERNEL_ERRORS, Call, Run
+from executor.compiling import Statement, Stretch
 from executor.grid import Grid
-from executor.recompute import Forgetful
-from executor.site import RankSite
-from executor.ways import MicroBatches, Mover, Tensor
-from planner.adapt import planned_strategy
-from planner.graph import Graph, Op, Use, Value, map_leaves, result_tensors
+from executor.source import Source, listed
+from executor.ways import Mover, regather_in_backward
+from planner.graph import Graph, Op, Use, Value
 from planner.kinds import LOSS, ROWS
 from planner.plan import Program
+from planner.prefetch import Prefetch
 from planner.recipes import Held
-from planner.rules import factors_of, needs_whole_gradient
-from planner.schedule import Schedule, running_order
+from planner.schedule import Schedule, Way, carried, running_order
+from planner.windows import windows
 
-
-@dataclass
-class Run:
-    """One step's passes. `source` gives this rank's part of a parameter, buffer or input."""
-
-    source: Callable[[Op, Layout], torch.Tensor]
-    seed: int
-    step: int
-    micro: MicroBatches
-    faults: Faults
-    sinks: dict[Op, torch.Tensor] = field(default_factory=dict)
+Fetch = Callable[[Op, Layout], torch.Tensor]  # this rank's part of a parameter, buffer or input
 
 
 class Lowered:
-    def __init__(self, graph: Graph, program: Program, grid: Grid) -> None:
+    def __init__(self, graph: Graph, program: Program, grid: Grid, compiles: bool = False) -> None:
         self.graph, self.program = graph, program
         for collective in program.collectives():
             grid.group(collective.axes)
-        schedule, by_rows = Schedule.of(graph, program), graph.downstream_of(ROWS)
-        self._calls = [
-            (_Call(op, program, schedule, grid, op in by_rows), frees)
-            for op, frees in running_order(graph)
-        ]
-
-    def forward(self, run: Run) -> None:
-        values: dict[Value, Tensor] = {}
-        for call, frees in self._calls:
-            call.run(values, run)
-            for value in frees:
-                del values[value]
+        for bucket in program.buckets:
+            grid.group(bucket.all_reduce.axes, bucket.background)
+        self.forward: Callable[[Run, Fetch], None] = _Writer(graph, program, grid, compiles).write()
 
 
-class _Call:
-    def __init__(
-        self, op: Op, program: Program, schedule: Schedule, grid: Grid, by_rows: bool
-    ) -> None:
-        self.op, self._grid, self._by_rows = op, grid.of(op), by_rows
-        self._devices, planned = grid, program.by_name[op.name]
-        strategy = planned_strategy(op, planned, grid.shape)
-        assert strategy is not None, "adapt returns only programs whose strategies the rules have"
-        self._layouts = strategy.outputs
-        starts = (program.by_name[end.op].outputs[end.output] for end in planned.inputs)
-        self._before = [
-            Mover(Use(op, position), start.shared_layout, schedule, grid)
-            for position, start in enumerate(starts)
-        ]
-        self._after = [
-            Mover(value, end.layout, schedule, grid)
-            for value, end in zip(op.outputs, planned.outputs, strict=True)
-        ]
-        self._shapes = [
-            local_shape(value.shape, layout, grid.shape, grid.coordinates)
-            for value, layout in zip(op.outputs, strategy.outputs, strict=True)
-        ]
-        self._args = map_leaves(lambda _: self._grid.device, dict(op.args), torch.device)
-        self._rule, self._site = factors_of(op).rule, RankSite(op, strategy, self._grid)
-        # Only weights stay on the host. All else that an op there takes or makes is copied.
-        graph = schedule.graph
-        self._copies_in = op.on_host or any(graph.producer[x].on_host for x in op.inputs)
-        self._homes = [(self._grid if x in graph.weights else grid).device for x in op.outputs]
-        split_axes = strategy.axes_splitting(factors_of(op).splittable)
-        self._local = self._rule.local if split_axes else None
-        self._shard = grid.index(split_axes)
-        forgets = op in schedule.dropped or op in schedule.needs
-        self._forgetful = Forgetful(op, schedule) if forgets else None
-        whole = needs_whole_gradient(op)
-        self._copies = axes_with(self._layouts[0], REPLICATE, grid.shape) if whole else ()
+class _Writer:
+    """A variable holds a tensor, or a Held if the tensor may have a recipe."""
 
-    def run(self, values: dict[Value, Tensor], run: Run) -> None:
-        op = self.op
-        inputs = [
-            move(values[value], run.micro)
-            for value, move in zip(op.inputs, self._before, strict=True)
-        ]
+    def __init__(self, graph: Graph, program: Program, grid: Grid, compiles: bool) -> None:
+        self._graph, self._program, self._grid, self._compiles = graph, program, grid, compiles
+        self._schedule, self._by_rows = Schedule.of(graph, program), graph.downstream_of(ROWS)
+        self._prefetch = Prefetch.of(self._schedule, program)
+        self._source = Source()
+        self._held, self._errors = map(self._source.constant, (Held, KERNEL_ERRORS))
+        self._names: dict[Way, str] = {}
+        self._with_recipe: set[str] = set()
+        self._mover = functools.cache(self._new_mover)
+        self._stretch: list[Statement] = []  # direct calls that wait to be compiled together
+        self._made: set[str] = set()  # by them
+        self._freed: dict[str, None] = {}  # since the first of them
+
+    def write(self) -> Callable[[Run, Fetch], None]:
+        prefetch, window = self._prefetch, 0
+        for op, frees in running_order(self._graph):
+            if self._compiles and window != (window := windows(self._graph)[op]):
+                self._end_stretch()
+            for task in prefetch.ahead.get(op, ()):
+                if isinstance(task, Op):
+                    self._op(task)
+                else:
+                    self._depart(task)
+            if op not in prefetch.hoisted:
+                self._op(op)
+            elif op.output in prefetch.background:
+                self._move(op.output)
+            self._free([self._name(value) for value in frees])
+            if op in prefetch.again:
+                movers = self._source.constant([self._mover(way) for way in prefetch.again[op]])
+                self._line(f"{self._source.constant(regather_in_backward)}({movers}, run.micro)")
+        self._end_stretch()
+        return self._source.function(["run", "fetch"])
+
+    def _op(self, op: Op) -> None:
+        constant, uses = self._source.constant, [Use(op, at) for at in range(len(op.inputs))]
+        moved = [self._move(use) for use in uses if use in self._schedule.paths]
+        names = [self._name(x if x in self._schedule.paths else carried(x)) for x in uses]
+        inputs, outputs = list(map(self._tensor, names)), list(map(self._name, op.outputs))
         if op.target:
-            compute = functools.partial(self._on_copies if self._copies else self._compute, run)
-            if self._forgetful:
-                outputs = self._forgetful(compute, inputs)
-            else:
-                outputs = [Held(x) for x in compute([held.item for held in inputs])]
+            call = Call(op, self._program, self._schedule, self._grid, op in self._by_rows)
+            self._call(Statement(call, inputs, outputs), names)
         elif op.outputs:
-            outputs = [Held(run.source(op, self._layouts[0]))]
+            layout = self._program.by_name[op.name].outputs[0].layout
+            self._source.lines.append(f"{outputs[0]} = fetch({constant(op)}, {constant(layout)})")
         else:
-            sunk = inputs[0].item
-            run.sinks[op], outputs = sunk if op.kind == LOSS else sunk.detach(), []
-        del inputs
-        for value, move, held in zip(op.outputs, self._after, outputs, strict=True):
-            values[value] = move(held, run.micro)
+            self._line(f"run.sinks[{constant(op)}] = {inputs[0]}{'.detach()' * (op.kind != LOSS)}")
+        self._free(moved)
+        for value in op.outputs:
+            if value in self._schedule.paths and value not in self._prefetch.background:
+                self._move(value)
 
-    def _on_copies(self, run: Run, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        """The user's backward sees the summed gradient, and its result counts once."""
-        grid, axes = self._devices, self._copies
-        once = differentiable(_same, lambda gradient: keep_on_first(gradient, grid, axes).clone())
-        summed = differentiable(_same, lambda gradient: all_reduce(gradient, grid, axes))
-        return list(map(summed, self._compute(run, list(map(once, inputs)))))
-
-    def _compute(self, run: Run, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        op = self.op
-        if self._copies_in:
-            inputs = [tensor.to(self._grid.device) for tensor in inputs]
-        # A bad index may be on one rank only. All go on with a good one, and then all raise.
-        for position, low, high, ignored in self._rule.indices:
-            indices = inputs[position]
-            wide = indices.long()
-            bad = (wide < low) | (wide >= high)
-            if ignored is not None:
-                bad &= wide != ignored
-            run.faults.bad_indices[op] = bad.any() | run.faults.bad_indices.get(op, False)
-            inputs[position] = indices.masked_fill(bad, 0)
-        if op.is_random or op.own_backward:
-            share = self._shard, run.micro.index * self._by_rows
-            randomness.reseed(self._grid.device, run.seed, run.step, op.name, share)
-        if not op.grad_enabled:
-            inputs = [tensor.detach() for tensor in inputs]
-        if op.own_backward:  # a user's kernel may not expect the expanded zeros of a Partial
-            inputs = [x.contiguous() if 0 in x.stride() else x for x in inputs]
-
-        remaining = iter(inputs)
-        args = map_leaves(lambda _: next(remaining), self._args, Value)
-        if op.kind == ROWS:
-            args["index"] = run.micro.index
-        try:
-            outputs = result_tensors(
-                self._local(self._site, args) if self._local else self._site.call(args)
+    def _call(self, statement: Statement, names: list[str]) -> None:
+        call, inputs, outputs = statement
+        if call.forgetful:
+            given = listed(map(self._as_held, names))
+            self._line(
+                f"{listed(outputs)} = {self._source.constant(call)}.forgetting(run, {given})"
             )
-        except (RuntimeError, TypeError, ValueError, IndexError) as error:
-            if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
-                raise
-            failure = ShardwrightError(f"{op} failed: {first_line(error)}")
-            if self._local and self._rule.exchanges:  # other ranks may be waiting inside it
-                raise failure from error
-            failure.__cause__, run.faults.failure = error, run.faults.failure or failure
-            outputs = stand_ins(op, self._shapes, inputs, self._grid.device)
-        if op.own_backward and (found := [tuple(x.shape) for x in outputs]) != self._shapes:
-            raise ShardwrightError(
-                f"{op} returned tensors of shapes {found}, where the plan has {self._shapes}. "
-                "Its results' shapes must follow from its arguments', as its rule, if any, says."
-            )
-        return list(map(torch.Tensor.to, outputs, self._homes)) if op.on_host else outputs
+            self._with_recipe.update(outputs)
+        elif not call.direct:
+            given = listed(inputs)
+            self._line(f"{listed(outputs)} = {self._source.constant(call)}.outputs(run, {given})")
+        elif self._compiles and not call.op.arg("sparse_grad"):
+            self._stretch.append(statement)
+            self._made.update(outputs)
+        else:
+            self._end_stretch()
+            self._direct(statement)
 
+    def _direct(self, statement: Statement) -> None:
+        call, inputs, outputs = statement
+        failed = f"{self._source.constant(call)}.failed(run, error, {listed(inputs)})"
+        self._source.lines += [
+            f"try: {self._source.direct_call(call, inputs, outputs)}",
+            f"except {self._errors} as error: {listed(outputs)} = {failed}",
+        ]
 
-def _same(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view_as(tensor)
+    def _depart(self, way: Way) -> None:
+        self._end_stretch()
+        start, mover = self._as_held(self._name(carried(way))), self._mover(way)
+        self._line(f"{self._name(way)} = {self._source.constant(mover)}.depart({start}, run.micro)")
+
+    def _move(self, way: Way) -> str:
+        name, start = self._name(way), self._name(carried(way))
+        # A weight may come ahead of the stretch that uses it, so as not to cut that short.
+        if carried(way) not in self._graph.weights or start in self._made:
+            self._end_stretch()
+        if way in self._prefetch.background:
+            text = f"{name}.arrive()"
+        else:
+            text = f"{self._source.constant(self._mover(way))}({self._as_held(start)}, run.micro)"
+        self._source.lines.append(f"{name} = {text}")
+        self._with_recipe.add(name)
+        return name
+
+    def _new_mover(self, way: Way) -> Mover:
+        value, producer = carried(way), self._graph.producer[carried(way)]
+        made = self._program.by_name[producer.name].outputs[producer.outputs.index(value)]
+        start = made.layout if isinstance(way, Value) else made.shared_layout
+        return Mover(way, start, self._schedule, self._grid, self._prefetch.background.get(way))
+
+    def _line(self, text: str) -> None:
+        self._end_stretch()
+        self._source.lines.append(text)
+
+    def _free(self, names: list[str]) -> None:
+        if self._stretch:
+            self._freed |= dict.fromkeys(names)
+        elif names:
+            self._source.lines.append(f"del {', '.join(names)}")
+
+    def _end_stretch(self) -> None:
+        if not self._stretch:
+            return
+        statements, freed, made = self._stretch, list(self._freed), self._made
+        self._stretch, self._freed, self._made = [], {}, set()
+        if sum(not call.op.is_view for call, _, _ in statements) < 2:  # nothing to fuse
+            for statement in statements:
+                self._direct(statement)
+        else:
+            stretch = Stretch(statements, set(freed), self._graph, self._grid.device)
+            given = ", ".join(["run", *stretch.inputs])
+            self._line(f"{listed(stretch.outputs)} = {self._source.constant(stretch)}({given})")
+            freed = [name for name in freed if name not in made]
+        self._free(freed)
+
+    def _name(self, way: Way) -> str:
+        return self._names.setdefault(way, f"v{len(self._names)}")
+
+    def _tensor(self, name: str) -> str:
+        return f"{name}.item" if name in self._with_recipe else name
+
+    def _as_held(self, name: str) -> str:
+        return name if name in self._with_recipe else f"{self._held}({name})"

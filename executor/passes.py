@@ -9,11 +9,12 @@ import torch
 from costmodel.errors import ShardwrightError, first_line
 from costmodel.layout import REPLICATE, Layout, axes_with
 from executor import randomness
+from executor.calls import Run
 from executor.collectives import keep_on_first
 from executor.faults import Faults
-from executor.gradients import Collected, reduce_step
+from executor.gradients import Collected
 from executor.grid import Grid
-from executor.lowering import Lowered, Run
+from executor.lowering import Fetch, Lowered
 from executor.ways import MicroBatches
 from planner.graph import Op
 from planner.kinds import LOSS, PARAMETER
@@ -26,27 +27,25 @@ class Results(NamedTuple):
     raise_faults: Callable[[], None]
 
 
-def run_passes(
-    lowered: Lowered, source: Callable[[Op, Layout], torch.Tensor], grid: Grid, seed: int, step: int
-) -> Results:
-    """`source` gives this rank's part of a parameter, buffer or input."""
-    graph, collected, terms = lowered.graph, Collected(lowered.graph.micro_batches), []
+def run_passes(lowered: Lowered, source: Fetch, grid: Grid, seed: int, step: int) -> Results:
+    graph, terms = lowered.graph, []
+    run = Run(seed, step, MicroBatches(graph.micro_batches), Faults(graph))
+    collected = Collected(graph, lowered.program, grid, run.micro)
 
     def fetch(op: Op, layout: Layout) -> torch.Tensor:
         trains = op.kind == PARAMETER and op.output.requires_grad
         return collected.watch(op, source(op, layout)) if trains else source(op, layout)
 
-    run = Run(fetch, seed, step, MicroBatches(graph.micro_batches), Faults(graph))
     # One thread, or the host's ops could reorder the collectives of backward.
     with randomness.preserved(grid.device), torch.autograd.set_multithreading_enabled(False):
         for index in range(graph.micro_batches):
             run.micro.index = index
-            lowered.forward(run)
+            lowered.forward(run, fetch)
             terms.append(_backward(run, lowered, collected, grid))
     run.micro.weights.clear()
     with torch.no_grad():
         tally = torch.cat([torch.stack(terms).double().sum()[None], run.faults.counts(grid.device)])
-        tally = reduce_step(collected.gradients, tally, graph, lowered.program, grid)
+        tally = collected.reduce(tally)
     loss = tally[0].to(terms[0].dtype).reshape(terms[0].shape)
     return Results(
         loss, collected.gradients, run.sinks, functools.partial(run.faults.raise_any, tally[1:])
@@ -62,11 +61,14 @@ def _backward(run: Run, lowered: Lowered, collected: Collected, grid: Grid) -> t
     copies = axes_with(lowered.program.by_name[sink.name].inputs[0].layout, REPLICATE, grid.shape)
     if loss.requires_grad:
         seed = torch.full_like(loss, 1 / grid.size(copies))
+        leaves, roots = ([pair[at] for pair in run.micro.markers] for at in (0, 1))
+        seeds = [seed, *map(torch.empty_like, roots)]
         try:
-            torch.autograd.grad(loss, collected.leaves, seed, allow_unused=True)
+            torch.autograd.grad([loss, *roots], collected.leaves + leaves, seeds, allow_unused=True)
         except NotImplementedError as error:
             raise ShardwrightError(
                 f"backward failed: {first_line(error)}. Detach that op's input, or replace the op."
             ) from error
     collected.leaves.clear()
+    run.micro.markers.clear()
     return keep_on_first(loss.detach(), grid, copies)

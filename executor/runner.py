@@ -38,6 +38,7 @@ class Runner:
     feeder: Feeder
     seed: int
     steps: int = 0
+    compiles: bool = False
     last_graph: Graph | None = None
     _lowered: dict[Graph, Lowered] = dataclasses.field(default_factory=dict)
 
@@ -65,7 +66,7 @@ class Runner:
         if lowered is None:
             graph = as_planned(self.plan, whole)
             program = adapt(self.plan, graph, self.feeder.axes, fed.split)
-            lowered = Lowered(graph, program, self.grid)
+            lowered = Lowered(graph, program, self.grid, self.compiles)
         if len(self._lowered) == _MOST_PROGRAMS:
             del self._lowered[next(iter(self._lowered))]  # the least recently used
         self._lowered[whole] = lowered

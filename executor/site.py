@@ -21,6 +21,12 @@ _TRANSPOSED_CONVOLUTIONS = (
     "conv_transpose3d",
     "convolution",
 )
+FUSSY_KINDS = (  # about strides
+    *_BATCH_NORMS,
+    *_TRANSPOSED_CONVOLUTIONS,
+    *("instance_norm", "view_as_complex", "_grouped_mm", "max_unpool2d", "max_unpool3d"),
+    "nll_loss_nd",
+)
 
 
 def _needs_contiguous(kind: str, args: Mapping[str, Any]) -> tuple[str, ...]:
@@ -28,6 +34,8 @@ def _needs_contiguous(kind: str, args: Mapping[str, Any]) -> tuple[str, ...]:
 
     A split or a collective can leave a tensor with strides that it never has on one device.
     """
+    if kind not in FUSSY_KINDS:
+        return ()
     # Batch norm gives wrong gradients, and no error, for some channels-last tensors that have a
     # dimension of size 1. Instance norm always runs it on one row.
     if kind == "instance_norm" or (kind in _BATCH_NORMS and 1 in args["input"].shape):

@@ -1,9 +1,14 @@
-"""A tensor's way from one layout to another, as one node of the autograd graph."""
+"""A tensor's way from one layout to another, as one node of the autograd graph.
+
+A way in the background is two nodes, its departure and its arrival. Autograd runs nodes in the
+reverse of the order that they were made in, so the gradient has just as long to travel back.
+"""
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +20,7 @@ from planner.recipes import Held, Recipe
 from planner.schedule import Schedule, Way, carried
 
 Tensor = Held[torch.Tensor]
+Finish = Callable[[], torch.Tensor]
 
 
 @dataclass
@@ -25,6 +31,9 @@ class MicroBatches:
     index: int = 0
     weights: dict[Any, torch.Tensor] = field(default_factory=dict)
     gradients: dict[Any, torch.Tensor] = field(default_factory=dict)
+    regathers: dict[Any, Recipe] = field(default_factory=dict)  # each starts a way again
+    # Pairs of a leaf and a root, with one node between them that backward must run.
+    markers: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
 
 
 def recipe_for(held: Tensor) -> Recipe:
@@ -32,58 +41,145 @@ def recipe_for(held: Tensor) -> Recipe:
 
 
 class Mover:
-    def __init__(self, way: Way, start: Layout, schedule: Schedule, grid: Grid) -> None:
-        value, steps = carried(way), schedule.paths.get(way, ())
+    """The step at `background`, if any, runs while others compute, and so does its transpose."""
+
+    def __init__(
+        self, way: Way, start: Layout, schedule: Schedule, grid: Grid, background: int | None = None
+    ) -> None:
+        value, steps = carried(way), schedule.paths[way]
         layouts = [start, *(step.layout for step in steps)]
         moves = [
             Move(step.kind, step.axes, value.shape, before, step.layout, grid)
             for before, step in zip(layouts, steps, strict=False)
         ]
-        self._forward: list[Transform] = list(moves)
-        self._backward = [
-            functools.partial(_in_float32, move.transposed()) if step.widens else move.transposed()
+        transposes = [
+            _Widened(move.transposed()) if step.widens else move.transposed()
             for move, step in zip(reversed(moves), reversed(steps), strict=True)
         ]
+        self._there = _Chain(moves, background or 0)
+        self._back = _Chain(transposes, len(moves) - 1 - (background or 0))
         self._once, self._repeated = schedule.moves_once(way), way in schedule.repeated
         self._accumulates = schedule.hold(way) == ACCUMULATED
+        if background is not None:
+            grid.group(steps[background].axes, background=True)
 
     def __call__(self, held: Tensor, micro: MicroBatches) -> Tensor:
-        if not self._forward:
-            return held
-        forward = functools.partial(_apply, self._forward)
-        move = differentiable(
-            functools.partial(self._first_time_only, micro) if self._once else forward,
-            functools.partial(self._return, micro),
-        )
-        return Held(
-            move(held.item), Recipe(forward, [recipe_for(held)]) if self._repeated else None
-        )
+        def there(tensor: torch.Tensor) -> torch.Tensor:
+            return self._kept(micro, functools.partial(self._there, tensor))
 
-    def _first_time_only(self, micro: MicroBatches, tensor: torch.Tensor) -> torch.Tensor:
+        def back(gradient: torch.Tensor) -> torch.Tensor | None:
+            total = self._summed(micro, gradient)
+            return None if total is None else self._back(total)
+
+        recipe = Recipe(self._there, [recipe_for(held)]) if self._repeated else None
+        return Held(differentiable(there, back)(held.item), recipe)
+
+    def depart(self, held: Tensor, micro: MicroBatches) -> "Departure":
+        going: list[Finish] = []
+        returning: list[Finish] = []
+
+        def set_out(tensor: torch.Tensor) -> torch.Tensor:
+            if self not in micro.weights:
+                going.append(self._there.start(tensor))
+            return tensor.new_empty(0)
+
+        def send_back(gradient: torch.Tensor) -> None:
+            if (total := self._summed(micro, gradient)) is not None:
+                returning.append(self._back.start(total))
+
+        recipe = None
+        if self._repeated:
+            micro.regathers[self] = Recipe(self._there.start, [recipe_for(held)])
+            recipe = Recipe(operator.call, [micro.regathers[self]])
+        ticket = _Node.apply(held.item, set_out, lambda: returning.pop()() if returning else None)
+        arrive = differentiable(lambda _: self._kept(micro, lambda: going.pop()()), send_back)
+        return Departure(ticket, arrive, recipe)
+
+    def _kept(self, micro: MicroBatches, move: Finish) -> torch.Tensor:
+        if not self._once:
+            return move()
         if self not in micro.weights:
-            micro.weights[self] = _apply(self._forward, tensor).detach()
+            micro.weights[self] = move().detach()
         return micro.weights[self].detach()
 
-    def _return(self, micro: MicroBatches, gradient: torch.Tensor) -> torch.Tensor | None:
-        if self._accumulates:
-            if self in micro.gradients:
-                micro.gradients[self] += gradient
-            else:
-                precise = torch.promote_types(gradient.dtype, torch.float32)
-                micro.gradients[self] = gradient.to(
-                    precise, memory_format=torch.contiguous_format, copy=True
-                )
-            if micro.index + 1 < micro.count:
-                return None
-            gradient = micro.gradients.pop(self)
-        return _apply(self._backward, gradient)
+    def _summed(self, micro: MicroBatches, gradient: torch.Tensor) -> torch.Tensor | None:
+        """What is to go back now."""
+        if not self._accumulates:
+            return gradient
+        if self in micro.gradients:
+            micro.gradients[self] += gradient
+        else:
+            precise = torch.promote_types(gradient.dtype, torch.float32)
+            micro.gradients[self] = gradient.to(
+                precise, memory_format=torch.contiguous_format, copy=True
+            )
+        return micro.gradients.pop(self) if micro.index + 1 == micro.count else None
+
+
+class Departure(NamedTuple):
+    ticket: torch.Tensor  # it is empty, and ties the arrival's node to the departure's
+    land: Transform
+    recipe: Recipe | None
+
+    def arrive(self) -> Tensor:
+        return Held(self.land(self.ticket), self.recipe)
+
+
+def regather_in_backward(movers: Sequence[Mover], micro: MicroBatches) -> None:
+    """When backward comes to this point of forward, these ways set out again."""
+    pending = [micro.regathers.pop(mover) for mover in reversed(movers)]
+
+    def set_out() -> None:
+        while pending:
+            pending.pop().get()
+
+    leaf = torch.empty(0, requires_grad=True)
+    micro.markers.append((leaf, _Node.apply(leaf, torch.empty_like, set_out)))
+
+
+class _Node(torch.autograd.Function):
+    """Its backward runs whether a gradient reaches it or not."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: torch.Tensor, forward: Transform, backward: Callable[[], Any]
+    ) -> torch.Tensor:
+        ctx.run_backward = backward
+        ctx.set_materialize_grads(False)
+        return forward(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None]:
+        return ctx.run_backward(), None, None
+
+
+class _Widened(NamedTuple):
+    """A move that sums in float32."""
+
+    move: Move
+
+    def __call__(self, gradient: torch.Tensor) -> torch.Tensor:
+        return self.move(gradient.float()).to(gradient.dtype)
+
+    def start(self, gradient: torch.Tensor) -> Finish:
+        finish, dtype = self.move.start(gradient.float()), gradient.dtype
+        return lambda: finish().to(dtype)
+
+
+class _Chain(NamedTuple):
+    moves: Sequence[Move | _Widened]
+    background: int
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        return _apply(self.moves, tensor)
+
+    def start(self, tensor: torch.Tensor) -> Finish:
+        moves, at = self
+        finish = moves[at].start(_apply(moves[:at], tensor))
+        return lambda: _apply(moves[at + 1 :], finish())
 
 
 def _apply(moves: Sequence[Transform], tensor: torch.Tensor) -> torch.Tensor:
     for move in moves:
         tensor = move(tensor)
     return tensor
-
-
-def _in_float32(move: Transform, gradient: torch.Tensor) -> torch.Tensor:
-    return move(gradient.float()).to(gradient.dtype)

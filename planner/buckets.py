@@ -19,6 +19,8 @@ from planner.schedule import running_order
 from planner.setting import Assignment, Setting
 from planner.windows import windows
 
+_FRESH = ("linear", "addmm", "mm", "matmul", "embedding", "conv1d", "conv2d", "conv3d")
+
 
 @dataclass
 class Group:
@@ -36,6 +38,16 @@ class Group:
 def checked_ops(graph: Graph) -> list[Op]:
     """The ops whose indices each step checks."""
     return [op for op in graph.ops if factors_of(op).rule.indices]
+
+
+def has_own_gradient(graph: Graph, parameter: Op) -> bool:
+    """Whether backward is sure to make its gradient afresh, so that no other tensor has it too."""
+    return all(
+        op.output.dtype != parameter.output.dtype
+        if op.kind == "to"
+        else op.kind in _FRESH and parameter.output.rank > 1 and at not in factors_of(op).rule.added
+        for op, at in graph.uses[parameter.output]
+    )
 
 
 def reductions(

@@ -12,7 +12,7 @@ from typing import Any
 
 from costmodel.memory import OPTIMIZERS, Memory
 from planner import kinds, moves
-from planner.buckets import groups
+from planner.buckets import groups, has_own_gradient
 from planner.footprint import Footprint, footprint
 from planner.graph import Op, Use, Value
 from planner.ledger import (
@@ -105,7 +105,8 @@ class _Step:
                 largest = max(largest, size)
                 total += size * self._copies.get(op, 1) * (size < BUCKET_BYTES)
                 if group.background:
-                    self._packed[op] = min(total, BUCKET_BYTES)
+                    is_copied = size >= BUCKET_BYTES and not has_own_gradient(self._graph, op)
+                    self._packed[op] = size if is_copied else min(total, BUCKET_BYTES)
         return max(min(total, BUCKET_BYTES), largest)
 
     def _repeating(

@@ -68,6 +68,8 @@ class Schema:
     defaults: Mapping[str, Any]
     written: tuple[str, ...]
     returns_written: tuple[bool, ...]  # for each result, whether it is a written argument
+    positional: tuple[str, ...]  # the arguments that need no keyword
+    returns_one_tensor: bool
 
 
 @functools.cache
@@ -83,6 +85,8 @@ def schema(op: Overload) -> Schema:
         defaults={argument.name: argument.default_value for argument in arguments},
         written=tuple(argument.name for argument in arguments if is_written(argument)),
         returns_written=tuple(is_written(result) for result in op._schema.returns),
+        positional=tuple(argument.name for argument in arguments if not argument.kwarg_only),
+        returns_one_tensor=[str(result.type) for result in op._schema.returns] == ["Tensor"],
     )
 
 

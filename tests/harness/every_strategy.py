@@ -14,15 +14,14 @@ import torch.distributed as dist
 from costmodel.cluster_file import load_cluster
 from costmodel.layout import REPLICATE
 from costmodel.mesh import Mesh
+from executor.calls import Call, Run
 from executor.faults import Faults
 from executor.grid import grid_for
-from executor.lowering import Run, _Call
 from executor.ways import MicroBatches
 from harness.pieces import assert_holds, piece, transposed
 from planner import kinds, torch_internals
 from planner.assemble import assemble
 from planner.graph import Autograd, Graph, Op, Value, map_leaves, result_tensors
-from planner.recipes import Held
 from planner.rules import factors_of
 from planner.schedule import Schedule
 from planner.setting import Assignment, Setting
@@ -176,18 +175,16 @@ def _run_one(op, strategy, graph, program, operands, seeds, shuffler):
         mine(whole, layout).requires_grad_(value.requires_grad)
         for whole, layout, value in zip(operands, strategy.inputs, op.inputs, strict=True)
     ]
-    values, sent = dict(zip(op.inputs, map(Held, leaves), strict=True)), []
-    run = Run(None, 0, 0, MicroBatches(1), Faults(graph))
+    run, sent = Run(0, 0, MicroBatches(1), Faults(graph)), []
 
     def all_reduce(tensor, *, group, original=dist.all_reduce):
         sent.append(tensor.nbytes)
         original(tensor, group=group)
 
     with mock.patch.object(dist, "all_reduce", all_reduce):
-        _Call(op, program, Schedule.of(graph, program), grid, by_rows=False).run(values, run)
+        results = Call(op, program, Schedule.of(graph, program), grid, False).outputs(run, leaves)
         if run.faults.failure:
             raise run.faults.failure
-        results = [values[value].item for value in op.outputs]
         local_seeds = {i: mine(x, transposed(strategy.outputs[i])) for i, x in seeds.items()}
         gradients = _gradients(results, local_seeds, leaves)
     assert not any(run.faults.bad_indices.values()), "a good index was taken for a bad one"

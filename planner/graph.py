@@ -153,6 +153,8 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, of: type | tuple[type,
     """Arguments with `function` applied to each leaf of type `of`, in order."""
     if isinstance(tree, of):
         return function(tree)
+    if type(tree) in _PLAIN:
+        return tree
     if isinstance(tree, dict):
         return {key: map_leaves(function, item, of) for key, item in tree.items()}
     if isinstance(tree, list) or type(tree) is tuple:

@@ -18,11 +18,15 @@ from typing import Any
 
 from costmodel.errors import ShardwrightError, first_line
 from costmodel.layout import Placement
+from planner import limits
+from planner.collector import paused
 from planner.files import write_whole
 from planner.plan import Plan
 from planner.rationale import Rationale
 
 FORMAT = 1
+_BLOCK_BYTES = 2**20
+_AS_THEY_ARE = frozenset((int, str, bool, type(None)))
 _AGAIN = "Make it again with `shardwright plan MODEL -o FILE`."
 _UPGRADE = "Upgrade shardwright, or make the plan again."
 
@@ -31,12 +35,14 @@ class _UnknownField(Exception):
     pass
 
 
+@paused()
 def to_json(plan: Plan) -> str:
-    body = _encode(plan)
+    body = _encode(plan, {})
     document = {"format": FORMAT, "checksum": _checksum(body), "plan": body}
-    return json.dumps(document, separators=(",", ":")) + "\n"
+    return json.dumps(document, separators=(",", ":"), check_circular=False) + "\n"
 
 
+@paused()
 def from_json(text: str, name: str) -> Plan:
     try:
         document = json.loads(text)
@@ -71,7 +77,7 @@ def from_json(text: str, name: str) -> Plan:
 
 def digest(plan: Plan) -> str:
     """Equal for plans that run the same, however long each took to find."""
-    return _checksum(_encode(dataclasses.replace(plan.program, rationale=Rationale())))
+    return _checksum(_encode(dataclasses.replace(plan.program, rationale=Rationale()), {}))
 
 
 def write_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
@@ -80,7 +86,7 @@ def write_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
 
 def read_plan(path: str | os.PathLike[str]) -> Plan:
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        text = _read(Path(path)).decode("utf-8-sig")
     except OSError as error:
         raise ShardwrightError(
             f"can't read the plan {path}: {error.strerror}. Check the path."
@@ -95,14 +101,25 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
 def is_plan_file(path: Path) -> bool:
     """Whether a plan is there, even an edited one or one of a later format."""
     try:
-        document = json.loads(path.read_bytes()) if path.is_file() else None
-    except (OSError, ValueError, RecursionError):
+        document = json.loads(_read(path)) if path.is_file() else None
+    except (OSError, ValueError, RecursionError, ShardwrightError):
         return False
     return isinstance(document, dict) and {"format", "plan"} <= document.keys()
 
 
+def _read(path: Path) -> bytes:
+    with path.open("rb") as file:
+        limits.check_plan_bytes(os.fstat(file.fileno()).st_size, path)
+        contents = bytearray()
+        while block := file.read(_BLOCK_BYTES):  # a pipe doesn't tell its size
+            contents += block
+            limits.check_plan_bytes(len(contents), path)
+    return bytes(contents)
+
+
 def _checksum(body: Any) -> str:
-    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+    text = json.dumps(body, sort_keys=True, check_circular=False)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 @functools.cache
@@ -110,17 +127,31 @@ def _field_types(kind: type) -> dict[str, Any]:
     return typing.get_type_hints(kind)
 
 
-def _encode(value: Any) -> Any:
-    if isinstance(value, Placement):
-        return str(value)
-    if isinstance(value, tuple):
-        return [_encode(item) for item in value]
+def _encode(value: Any, done: dict[int, Any]) -> Any:
+    """`done` has what is already encoded, by id, since alike ops share their layouts and steps."""
     if isinstance(value, float):  # tools that rewrite JSON turn 1.0 into 1; the checksum must hold
         return int(value) if value.is_integer() else value
-    kind: type = type(value)
-    if dataclasses.is_dataclass(value):
-        return {name: _encode(getattr(value, name)) for name in _field_types(kind)}
-    return value
+    encoded = done.get(id(value))
+    if encoded is not None:
+        return encoded
+    if isinstance(value, Placement):
+        encoded = str(value)
+    elif isinstance(value, tuple):
+        encoded = [x if type(x) in _AS_THEY_ARE else _encode(x, done) for x in value]
+    elif names := _field_names(type(value)):
+        encoded = {
+            name: x if type(x := getattr(value, name)) in _AS_THEY_ARE else _encode(x, done)
+            for name in names
+        }
+    else:
+        return value
+    done[id(value)] = encoded
+    return encoded
+
+
+@functools.cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(_field_types(kind)) if dataclasses.is_dataclass(kind) else ()
 
 
 @functools.cache

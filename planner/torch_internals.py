@@ -2,15 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental import proxy_tensor
 from torch.utils import _python_dispatch, _pytree
+
+_PRE_DISPATCH = torch._C.DispatchKeySet(torch._C.DispatchKey.PreDispatch)
 
 flatten = _pytree.tree_flatten
 flatten_with_paths = _pytree.tree_flatten_with_path
@@ -18,11 +21,22 @@ unflatten = _pytree.tree_unflatten
 Overload = torch._ops.OpOverload
 DispatchMode = _python_dispatch.TorchDispatchMode
 Packet = torch._ops.OpOverloadPacket
-untraced = disable_proxy_modes_tracing
+untraced = proxy_tensor.disable_proxy_modes_tracing
 unobserved = _python_dispatch._disable_current_modes
+unwatched = torch._C.DisableTorchFunction  # under export, even a tensor's dtype is slow to read
+unrecorded = functools.partial(torch._C._ExcludeDispatchKeyGuard, _PRE_DISPATCH)
 real_tensors = unset_fake_temporarily
+# The targets of the nodes that `torch.no_grad` and `torch.autocast` blocks leave in a trace.
+set_grad_enabled = torch._C._set_grad_enabled
+enter_autocast = torch.amp.autocast_mode._enter_autocast
+exit_autocast = torch.amp.autocast_mode._exit_autocast
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+_DEVICE = torch.ops.prim.device.default
+_META = torch.device("meta")
+_PLAIN = frozenset((int, bool, str, type(None), type(...)))
+_PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 
 
 def fake_tensors(like: Sequence[tuple[Sequence[int], torch.dtype, bool]]) -> list[torch.Tensor]:
@@ -138,3 +152,137 @@ def shape_conditions(tensor: torch.Tensor) -> Callable[[], list[Any]]:
         return [guard.expr for guard in environment.guards] + deferred
 
     return conditions
+
+
+class Unusual(Exception):
+    """A call that only torch's own general code can handle."""
+
+
+def _meta(like: Any, on: torch.Tensor | None = None) -> torch.Tensor:
+    """A meta tensor as `Recorder.like` describes one, with new storage or `on` another's."""
+    dtype, offset, shape, strides = like[:4]
+    with torch._C._DisableTorchDispatch():
+        if on is None:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=_META)
+        blank = torch.empty(0, dtype=dtype, device=_META)
+        return blank.set_(on.untyped_storage(), offset, shape, strides)
+
+
+class _Computed(torch.autograd.Function):
+    """Makes a tensor that requires grad and is no leaf. Its backward never runs."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+        return make()
+
+
+class Recorder:
+    """The graph that export is writing, seen from inside the function that it traces."""
+
+    def __init__(self) -> None:
+        self._tracer: Any = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+        self._fakes: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        self.graph: fx.Graph = self._tracer.graph
+        self._views: dict[Hashable, Any] = {}
+        with unobserved(), unwatched():
+            self._anchor = torch.empty((), device=_META, requires_grad=True)
+        # These two objects are this export's own, so nothing else in the process changes.
+        self._tracer.record_stack_traces = False
+        self._dispatch_in_full, self._fakes.dispatch = self._fakes.dispatch, self._dispatch
+
+    def placeholder(self, shape: Sequence[int], dtype: torch.dtype, grad: bool) -> torch.Tensor:
+        """One more input, of fixed sizes."""
+        with unwatched(), unrecorded():
+            with torch._C._DisableTorchDispatch():
+                blank = torch.empty(shape, dtype=dtype, device=_META, requires_grad=grad)
+            tensor = FakeTensor(self._fakes, blank, torch.device("cpu"))
+            self.track(tensor, self.graph.placeholder("state"))
+        return tensor
+
+    def node(self, tensor: torch.Tensor) -> fx.Node:
+        node: fx.Node = self._tracer.create_arg(self._tracer.unwrap_proxy(tensor))
+        return node
+
+    def variable(self, tensor: torch.Tensor) -> fx.Node:
+        """The node of a tensor whose values export doesn't know."""
+        known = self._tracer.tensor_tracker.get(tensor)
+        if known is None or known.constant is not None:
+            raise Unusual
+        node: fx.Node = known.proxy.node
+        return node
+
+    def track(self, tensor: torch.Tensor, node: fx.Node) -> None:
+        proxy = fx.Proxy(node, self._tracer)
+        self._tracer.tensor_tracker[tensor] = proxy_tensor._ProxyTensor(proxy, None)
+        with unrecorded():
+            node.meta["val"] = _meta(self.like(tensor), on=tensor)
+
+    def attribute(self, node: fx.Node) -> Any:
+        """What a `get_attr` node stands for."""
+        return operator.attrgetter(str(node.target))(self._tracer.root)
+
+    def fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        fake: torch.Tensor = self._fakes.from_tensor(tensor, static_shapes=True)
+        return fake
+
+    def like(self, x: Any) -> Any:
+        """All that a kernel or autograd can tell about a plain fake of fixed sizes."""
+        if (
+            type(x) is not FakeTensor
+            or x.fake_mode is not self._fakes
+            or x.constant is not None
+            or x._has_symbolic_sizes_strides
+            or x.layout is not torch.strided
+            or (x.is_conj() or x.is_neg() or x.is_inference() or x._is_zerotensor())
+        ):
+            raise Unusual
+        return x.dtype, x.storage_offset(), x.shape, x.stride(), x.fake_device, x.requires_grad
+
+    def describe(self, func: Any, args: Any, kwargs: Any) -> tuple[Hashable, list[torch.Tensor]]:
+        """A key that is equal for calls on like tensors, and those tensors."""
+        key, tensors, items = [func, *kwargs], [], [*args, *kwargs.values()]
+        for item in items:  # it grows
+            kind = type(item)
+            if kind in _PLAIN or kind is float:
+                key += kind, item.hex() if kind is float else item
+            elif kind in (list, tuple, torch.Size, slice):
+                parts = (item.start, item.stop, item.step) if kind is slice else item
+                key += kind, len(parts)
+                items += parts
+            else:
+                key.append(self.like(item))
+                tensors.append(item)
+        return tuple(key), tensors
+
+    def conditions(self) -> Hashable:
+        """What a call's result may depend on, beside its arguments."""
+        modes = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+        kernels = torch._C._get_flash_sdp_enabled(), torch._C._get_math_sdp_enabled()
+        grad = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        return modes, kernels, grad, torch.get_default_dtype(), torch.is_autocast_enabled("cpu")
+
+    def new_result(self, like: Any) -> torch.Tensor:
+        def make() -> torch.Tensor:
+            return FakeTensor(self._fakes, _meta(like), like[4])
+
+        # From below the hook of `intercept_functions`.
+        apply = super(torch.autograd.function._SingleLevelFunction, _Computed).apply  # type: ignore[misc]
+        with unrecorded():
+            return apply(self._anchor, make) if like[5] else make()
+
+    def _dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """The fake mode's own cache takes several times as long for a view."""
+        if op is _DEVICE:
+            return _META if args[0].fake_mode.in_kernel_invocation else args[0].fake_device
+        key = None
+        if getattr(op, "is_view", False) and op.namespace == "aten":
+            with contextlib.suppress(Unusual):
+                key = self.describe(op, args, kwargs or {})[0]
+        if like := self._views.get(key):
+            return FakeTensor(self._fakes, _meta(like, on=args[0]), like[4])
+        result = self._dispatch_in_full(op, types, args, kwargs or {})
+        with contextlib.suppress(Unusual):
+            like = key and self.like(result)
+            if like and result is not args[0] and storage_id(result) == storage_id(args[0]):
+                self._views[key] = like
+        return result

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,7 @@ class Builder:
         self.module = self.source = ""
         self.grad_enabled = True
         self._counts: Counter[tuple[str, str]] = Counter()
+        self._first: dict[Hashable, Op] = {}
 
     def next_name(self, kind: str) -> str:
         self._counts[self.module, kind] += 1
@@ -69,12 +70,17 @@ class Builder:
             source=self.source,
             **fields,
         )
+        # Equal calls share all but their tensors, so autograd is asked once.
+        key = op.signature, probed, op.is_random, op.own_backward, op.is_inserted
+        if first := self._first.get(key):
+            return self.add(first.twin(op.inputs, name=op.name, module=op.module, source=op.source))
         autograd, require_grad = probe(op) if probed else assume(op)
         outputs = tuple(
             Value(value.shape, value.dtype, required)
             for value, required in zip(like, require_grad, strict=True)
         )
-        return self.add(dataclasses.replace(op, outputs=outputs, autograd=autograd))
+        self._first[key] = dataclasses.replace(op, outputs=outputs, autograd=autograd)
+        return self.add(self._first[key])
 
     def views(self, op: Op, parent: Cell) -> list[Cell]:
         writes = parent.root.writes

@@ -16,9 +16,8 @@ from planner.capture.dtypes import check_dtypes
 from planner.capture.export import Purpose, Trace
 from planner.capture.opaque import Apply, TensorPlace
 from planner.capture.tracer import VALUE_ADVICE
+from planner.collector import paused
 from planner.graph import Autograd, Graph, Op, Span, Value, describe, map_leaves, result_tensors
-
-higher_order = torch.ops.higher_order
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # These return the very tensor that they were given when they have nothing to do.
@@ -35,6 +34,7 @@ class Unknown:
         return ShardwrightError(f"can't capture {self.origin}.\n{VALUE_ADVICE}")
 
 
+@paused()
 def convert(trace: Trace, bindings: Mapping[Any, int]) -> Graph:
     return _Converter(trace, bindings).graph()
 
@@ -48,11 +48,10 @@ class _Converter:
         self._open_spans: dict[int, tuple[tuple[Value, ...], int]] = {}
         self._spans: list[Span] = []
         self._numbers: dict[Any, Any] = {}
+        self._has_unknowns = False
 
     def graph(self) -> Graph:
-        module = self._trace.program.graph_module
-        results = self._run(module, self._placeholders(module))
-        self._sinks(results)
+        self._sinks(self._run(self._placeholders()))
         graph = Graph(self._builder.ops, self._spans)
         for op in graph.ops:
             check_dtypes(op)
@@ -63,34 +62,29 @@ class _Converter:
                 )
         return graph
 
-    def _placeholders(self, module: fx.GraphModule) -> list[Cell]:
-        trace, program = self._trace, self._trace.program
-        given = [
+    def _placeholders(self) -> dict[fx.Node, Any]:
+        trace, recording = self._trace, self._trace.recording
+        given: list[tuple[str, Any, str, bool]] = [
+            (kinds.CONSTANT, tensor, self._builder.next_name(kinds.CONSTANT), False)
+            for tensor in recording.constants.values()
+        ]
+        given += [
             (kind, name, ":".join(name.rpartition(".")[::2]), requires_grad)
             for name, (kind, (_, _, requires_grad)) in trace.tensors.items()
-        ] + [(kinds.INPUT, i, f":input.{name}", False) for i, name in enumerate(trace.form.names)]
-        remaining = iter(given)
-        constants = program.graph_signature.inputs_to_lifted_tensor_constants
-        for node in module.graph.find_nodes(op="placeholder"):
-            key: Any
-            if node.name in constants:
-                kind, key, requires_grad = (
-                    kinds.CONSTANT,
-                    program.constants[constants[node.name]],
-                    False,
-                )
-                name = self._builder.next_name(kind)
-            else:
-                kind, key, name, requires_grad = next(remaining)
+        ]
+        given += [(kinds.INPUT, i, f":input.{x}", False) for i, x in enumerate(trace.form.names)]
+        nodes = [*recording.constants, *recording.state, *recording.inputs]
+        for node, (kind, key, name, requires_grad) in zip(nodes, given, strict=True):
             (like,) = self._values(node.meta["val"])
             value = Value(like.shape, like.dtype, requires_grad and self._builder.grad_enabled)
             op = Op(name, kind, outputs=(value,), key=key, module=name.rpartition(":")[0])
             self._sources.append((self._builder.add(op), Cell(value)))
-        return [cell for _, cell in self._sources]
+        return {node: cell for node, (_, cell) in zip(nodes, self._sources, strict=True)}
 
     def _sinks(self, results: Sequence[Any]) -> None:
         builder, assigned = self._builder, self._trace.assigned
         builder.module = builder.source = ""
+        builder.grad_enabled = self._trace.purpose is Purpose.TRAIN
         count = len(results) - len(assigned)
         kind = kinds.OUTPUT if self._trace.purpose is Purpose.PREDICT else kinds.LOSS
         sinks: list[tuple[str, Any, Any]] = [(kind, *item) for item in enumerate(results[:count])]
@@ -123,31 +117,31 @@ class _Converter:
                 )
             )
 
-    def _run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        held: dict[fx.Node, Any] = dict(
-            zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
-        )
-        for node in module.graph.nodes:
-            args, kwargs = map_leaves(held.get, (tuple(node.args), dict(node.kwargs)), fx.Node)
+    def _run(self, held: dict[fx.Node, Any]) -> Any:
+        for node in self._trace.recording.graph.nodes:
             if node.op == "output":
-                return args[0]
-            if node.op == "get_attr":
-                held[node] = operator.attrgetter(node.target)(module)
-            elif node.op == "call_function":
+                return map_leaves(held.get, node.args[0], fx.Node)
+            if node.op == "call_function":
                 origin = node.meta.get("custom", {})
                 self._builder.module = origin.get("module", self._builder.module)
                 self._builder.source = origin.get("source", self._builder.source)
-                held[node] = self._call(node, args, kwargs)
+                args = map_leaves(held.get, node.args, fx.Node)
+                held[node] = self._call(node, args, map_leaves(held.get, node.kwargs, fx.Node))
+                self._has_unknowns |= isinstance(held[node], Unknown)
         raise AssertionError("a graph ends with its output")
 
     def _call(self, node: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
         target, example = node.target, node.meta.get("val")
-        if target is higher_order.wrap_with_set_grad_enabled:
-            return self._with_grad_mode(args[0], args[1], args[2:])
-        if target is higher_order.wrap_with_autocast and (
-            not args[2] or (self._trace.mixes and args[1] == torch.bfloat16)
-        ):
-            return self._run(args[4], args[5:])
+        if target is torch_internals.set_grad_enabled:
+            self._builder.grad_enabled = args[0] and self._trace.purpose is Purpose.TRAIN
+            return None
+        if target is torch_internals.enter_autocast:
+            if args[2] and not (self._trace.mixes and args[1] == torch.bfloat16):
+                where = describe("autocast", self._builder.module, self._builder.source)
+                raise ShardwrightError(f"can't capture {where}.\nUse precision='bf16'.")
+            return None
+        if target is torch_internals.exit_autocast:
+            return None
         if target is operator.getitem:
             return args[0] if isinstance(args[0], Unknown) else args[0][args[1]]
         overload = target if isinstance(target, torch_internals.Overload) else None
@@ -155,9 +149,10 @@ class _Converter:
         if kind.startswith(("_assert_", "sym_constrain")):
             return None
         where = describe(kind, self._builder.module, self._builder.source)
-        unknown = next(
-            (x for x in torch_internals.flatten((args, kwargs))[0] if isinstance(x, Unknown)), None
-        )
+        unknowns: list[Unknown] = []
+        if self._has_unknowns:
+            map_leaves(unknowns.append, (args, kwargs), Unknown)
+        unknown = next(iter(unknowns), None)
         sizes = [size for tensor in result_tensors(example) for size in tensor.shape]
         if unknown or any(self._number(size) is None for size in sizes if type(size) is not int):
             unknown = unknown or Unknown(where)
@@ -168,12 +163,7 @@ class _Converter:
             number = self._number(example)
             return Unknown(where) if number is None else number
         if overload is None or kind in ("set", "resize", "resize_as"):
-            advice = (
-                "Use precision='bf16'."
-                if "autocast" in kind
-                else "Write it with ordinary tensor ops."
-            )
-            raise ShardwrightError(f"can't capture {where}.\n{advice}")
+            raise ShardwrightError(f"can't capture {where}.\nWrite it with ordinary tensor ops.")
         if kind == "shardwright.mark":
             return self._mark(*args)
         if kind == "shardwright.opaque":
@@ -181,13 +171,6 @@ class _Converter:
         named = dict(zip(torch_internals.schema(overload).arguments, args, strict=False)) | kwargs
         cells = self._overload(node, overload, named)
         return cells if isinstance(example, list | tuple) else next(iter(cells), None)
-
-    def _with_grad_mode(self, enabled: bool, module: fx.GraphModule, inputs: Any) -> Any:
-        outer = self._builder.grad_enabled
-        self._builder.grad_enabled = enabled and self._trace.purpose is Purpose.TRAIN
-        result = self._run(module, inputs)
-        self._builder.grad_enabled = outer
-        return result
 
     def _overload(
         self, node: fx.Node, overload: torch_internals.Overload, args: dict[str, Any]

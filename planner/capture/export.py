@@ -14,12 +14,14 @@ from torch import nn
 
 from costmodel.errors import ShardwrightError, first_line
 from costmodel.layout import Shape
-from planner import torch_internals
+from planner import limits, torch_internals
 from planner.capture import frozen
 from planner.capture.batch import Batch, Form, LossFunction, call_model, compute_loss
 from planner.capture.opaque import OpaqueCall
+from planner.capture.recording import Recording, Tensors, record
 from planner.capture.slots import Slot, tensor_slots
 from planner.capture.tracer import HOOK_ADVICE, Tracer
+from planner.collector import paused
 from planner.kinds import PARAMETER
 
 _NOISY_LOGGERS = (
@@ -66,7 +68,7 @@ class Trace:
     form: Form
     tensors: dict[str, tuple[str, tuple[Shape, torch.dtype, bool]]]
     mixes: bool
-    program: torch.export.ExportedProgram = field(init=False)
+    recording: Recording = field(init=False)
     calls: list[OpaqueCall] = field(default_factory=list)
     spans: list[tuple[str, Any]] = field(default_factory=list)
     assigned: list[str] = field(default_factory=list)
@@ -78,9 +80,7 @@ class Trace:
 
     def unread_buffers(self) -> set[str]:
         """Those that the program doesn't take, so that their shapes may change."""
-        lifted = self.program.graph_signature.inputs_to_lifted_tensor_constants
-        nodes = [n for n in self.program.graph.find_nodes(op="placeholder") if n.name not in lifted]
-        held = zip(self.tensors.items(), nodes, strict=False)
+        held = zip(self.tensors.items(), self.recording.state, strict=True)
         return {name for (name, (kind, _)), node in held if kind != PARAMETER and not node.users}
 
     def bind(self, shapes: Sequence[Shape]) -> dict[Any, int] | None:
@@ -98,17 +98,7 @@ class Trace:
         return bindings if all(check.subs(bindings) for check in relevant) else None
 
 
-class _Forward(nn.Module):
-    """A function for export. It hides the model, so export makes no guesses about its state."""
-
-    def __init__(self, function: Any) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, state: list[torch.Tensor], inputs: list[torch.Tensor]) -> Any:
-        return self.function(state, inputs)
-
-
+@paused()
 def export(
     subject: Subject,
     batch: Batch,
@@ -129,20 +119,16 @@ def export(
                 f"'{name}' is float64, and precision bf16 keeps float32 master weights. Pass "
                 "model.float(), or leave precision out."
             )
-    fakes = torch_internals.fake_tensors(
-        [like for _, like in tensors.values()]
-        + [(shape, dtype, False) for shape, dtype in zip(shapes, batch.form.dtypes, strict=True)]
-    )
-    examples = fakes[: len(slots)], fakes[len(slots) :]
     conditions: list[Any] = []
 
-    def forward(state: list[torch.Tensor], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    def forward(recorder: torch_internals.Recorder, state: Tensors, inputs: Tensors) -> Tensors:
         trace.sizes = [[torch_internals.expression(size) for size in x.shape] for x in inputs]
         conditions.extend(map(torch_internals.shape_conditions, inputs[:1]))
-        return _run(subject, trace, slots, dict(zip(slots, state, strict=True)), inputs, pinned)
+        fakes = dict(zip(slots, state, strict=True))
+        return _run(subject, trace, recorder, slots, fakes, inputs, pinned)
 
-    auto = [dict.fromkeys(range(len(shape)), torch.export.Dim.AUTO) for shape in shapes]
-    dynamic = ([None] * len(slots), auto) if symbolic else None
+    own = [like for _, like in tensors.values()]
+    given = [(shape, dtype, False) for shape, dtype in zip(shapes, batch.form.dtypes, strict=True)]
     backup, before = frozen.Backup(model), frozen.model_snapshot(model)
     try:
         with (
@@ -151,9 +137,7 @@ def export(
             torch.inference_mode(False),
             torch.set_grad_enabled(purpose is Purpose.TRAIN),
         ):
-            trace.program = torch.export.export(
-                _Forward(forward), examples, dynamic_shapes=dynamic, strict=False
-            )
+            trace.recording = record(forward, own, given, symbolic=symbolic)
     except ShardwrightError:
         raise
     except Exception as error:
@@ -170,6 +154,7 @@ def export(
 
 
 def refuse_what_capture_drops(model: nn.Module, slots: Mapping[str, Slot]) -> None:
+    limits.check_tensors(len(slots))
     if any(torch.is_autocast_enabled(device) for device in ("cpu", "cuda")):
         raise ShardwrightError(
             "torch.autocast is on, and a captured model keeps its own dtypes. Call Shardwright "
@@ -191,6 +176,7 @@ def refuse_what_capture_drops(model: nn.Module, slots: Mapping[str, Slot]) -> No
 def _run(
     subject: Subject,
     trace: Trace,
+    recorder: torch_internals.Recorder,
     slots: Mapping[str, Slot],
     state: Mapping[str, torch.Tensor],
     inputs: Sequence[torch.Tensor],
@@ -202,7 +188,7 @@ def _run(
     parameters = {name: slot.tensor for name, slot in slots.items() if slot.kind == PARAMETER}
     real = [*parameters.items(), *subject.former_parameters.items()]
     stand_ins = {id(tensor): state[name] for name, tensor in real if name in state}
-    tracer = Tracer(stand_ins, pinned, mixes=subject.mixes)
+    tracer = Tracer(recorder, stand_ins, pinned, mixes=subject.mixes)
     backup, random_before = frozen.Backup(model), frozen.global_random_state()
 
     with tracer.watching(model):

@@ -5,11 +5,10 @@ CUDA's: products run in bfloat16, and what needs range or sums many terms runs i
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.fx.traceback as fx_traceback
 
 from planner import torch_internals
 from planner.graph import map_leaves
@@ -66,14 +65,16 @@ def is_on() -> bool:
 class Mixer:
     """A tensor is cast once, however many calls take it, so that they can share a gather too."""
 
-    def __init__(self) -> None:
+    def __init__(self, to: Callable[[torch.Tensor, torch.dtype], torch.Tensor]) -> None:
+        self._to = to
         self._casts: dict[tuple[int, int, bool], tuple[torch.Tensor, torch.Tensor]] = {}
 
     def arguments(self, name: str, arguments: Any, *, on: bool) -> Any:
         """The arguments of a call of this name, cast as it needs them."""
         tensors: list[torch.Tensor] = []
         map_leaves(tensors.append, arguments, torch.Tensor)
-        dtypes = {tensor.dtype for tensor in tensors}
+        with torch_internals.unwatched():
+            dtypes = {tensor.dtype for tensor in tensors}
         writes = name.startswith(("__setitem", "__i")) or (name.endswith("_") and name[0] != "_")
         if (out := arguments[1].get("out")) is not None:  # it must stay the same tensor
             mixes = {NARROW, WIDE} <= dtypes and getattr(out, "dtype", None) in (NARROW, WIDE)
@@ -88,12 +89,13 @@ class Mixer:
 
     def cast(self, arguments: Any, dtype: torch.dtype) -> Any:
         def one(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.dtype == dtype or tensor.dtype not in (NARROW, WIDE, torch.float16):
-                return tensor
-            key = id(tensor), torch_internals.version(tensor), torch.is_grad_enabled()
-            if key not in self._casts or self._casts[key][1].dtype != dtype:
-                with fx_traceback.annotate({"inserted": True}):
-                    self._casts[key] = tensor, tensor.to(dtype)
+            with torch_internals.unwatched():
+                if tensor.dtype == dtype or tensor.dtype not in (NARROW, WIDE, torch.float16):
+                    return tensor
+                key = id(tensor), torch_internals.version(tensor), torch.is_grad_enabled()
+                is_cast = key in self._casts and self._casts[key][1].dtype == dtype
+            if not is_cast:
+                self._casts[key] = tensor, self._to(tensor, dtype)
             return self._casts[key][1]
 
         return map_leaves(one, arguments, torch.Tensor)

@@ -22,6 +22,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from costmodel.errors import ShardwrightError, first_line
 from planner import torch_internals
 from planner.capture import mixed, opaque
+from planner.capture.repeats import Repeats
 from planner.graph import describe, map_leaves, result_tensors
 
 _LIBRARIES = {"torch", "sympy", "planner", "shardwright", *sys.stdlib_module_names}
@@ -40,6 +41,7 @@ _REFUSED: dict[Any, str] = {
     torch.Tensor.data.__set__: "Capture would miss this. Use .data.copy_() instead of .data = ...",  # type: ignore[attr-defined]
 }
 _VIEW_PROPERTIES = ("T", "mT", "H", "mH", "real", "imag")
+_QUESTIONS = (torch.Tensor.size, torch.Tensor.dim)
 _GET_DATA = torch.Tensor.data.__get__  # type: ignore[attr-defined]
 
 active: contextvars.ContextVar["Tracer | None"] = contextvars.ContextVar("tracer", default=None)
@@ -62,14 +64,29 @@ def _is_users(frame: types.FrameType) -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
 
 
+def _ask(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A question such as a tensor's shape, of which export needn't hear."""
+    if not torch_internals.is_fake(args[0]):
+        return func(*args, **kwargs)
+    with torch_internals.unwatched():
+        return func(*args, **kwargs)
+
+
 class Tracer(TorchFunctionMode):
     """`stand_ins` maps the ids of real parameters to the fakes that are traced in their place."""
 
     def __init__(
-        self, stand_ins: Mapping[int, torch.Tensor], pinned: Sequence[str], *, mixes: bool
+        self,
+        recorder: torch_internals.Recorder,
+        stand_ins: Mapping[int, torch.Tensor],
+        pinned: Sequence[str],
+        *,
+        mixes: bool,
     ) -> None:
         super().__init__()
-        self._mixer = mixed.Mixer() if mixes else None
+        self._repeats = Repeats(recorder, mixes=mixes)
+        self._mixer = mixed.Mixer(self._cast) if mixes else None
+        self._codes: dict[int, tuple[types.CodeType, bool]] = {}  # by id: hashing code is slow
         self.calls: list[opaque.OpaqueCall] = []
         self.spans: list[tuple[str, Any]] = []
         self.globals: dict[types.CodeType, dict[str, Any]] = {}
@@ -112,10 +129,17 @@ class Tracer(TorchFunctionMode):
         """The innermost line that isn't torch's or ours."""
         frame: types.FrameType | None = sys._getframe(1)
         found = ""
-        while frame and frame.f_globals.get("__name__") != "planner.capture.export":
-            if _is_users(frame):
-                self.globals[frame.f_code] = frame.f_globals
-                found = found or f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        while frame:
+            code = frame.f_code
+            known = self._codes.get(id(code))
+            if known is None:
+                if frame.f_globals.get("__name__") == "planner.capture.export":
+                    break
+                known = self._codes[id(code)] = code, _is_users(frame)
+                if known[1]:
+                    self.globals[code] = frame.f_globals
+            if not found and known[1]:
+                found = sys.intern(f"{code.co_filename}:{frame.f_lineno}")
             frame = frame.f_back
         return found
 
@@ -130,7 +154,7 @@ class Tracer(TorchFunctionMode):
         elif name == "__get__":
             name = func.__self__.__name__
             if name not in _VIEW_PROPERTIES:
-                return func(*args)
+                return _ask(func, args, {})
         if func in _REFUSED:
             raise self._refusal("an assignment" if name == "__set__" else name, _REFUSED[func])
         if any(isinstance(item, torch.Generator) for item in (*args, *(kwargs or {}).values())):
@@ -140,32 +164,33 @@ class Tracer(TorchFunctionMode):
         # A library op's autograd is a Function too, but it runs again with the op.
         self._inside_function = isinstance(func, torch_internals.Overload | torch_internals.Packet)
         try:
-            with self._annotated(), self._mixed(name, (args, kwargs)) as (args, kwargs):
-                if func is F.ctc_loss:
-                    with self:
-                        return opaque.ctc_loss(self.calls, *args, **kwargs)
-                if func in opaque.RECURRENT and isinstance(args[3], bool):  # not a packed sequence
-                    with self:
-                        return opaque.recurrent(self.calls, opaque.RECURRENT[func], args)
-                return func(*args, **kwargs)
+            origin = self._origin()
+            if self._mixer:
+                args, kwargs = self._mixer.arguments(name, (args, kwargs), on=mixed.is_on())
+            assert kwargs is not None
+            if func in _QUESTIONS:
+                return _ask(func, args, kwargs)
+            if func is F.ctc_loss:
+                with self._repeats.in_full(origin), self:
+                    return opaque.ctc_loss(self.calls, *args, **kwargs)
+            if func in opaque.RECURRENT and isinstance(args[3], bool):  # not a packed sequence
+                with self._repeats.in_full(origin), self:
+                    return opaque.recurrent(self.calls, opaque.RECURRENT[func], args)
+            return self._repeats.call(func, args, kwargs, origin)
         except Exception as error:
             self._failed = error, name
             raise
         finally:
             self._inside_function = False
 
-    @contextlib.contextmanager
-    def _mixed(self, name: str, arguments: Any) -> Iterator[Any]:
-        if self._mixer is None:
-            yield arguments
-            return
-        on = mixed.is_on()
-        with mixed.autocast_flags(False):  # or torch would cast too, unseen by export
-            yield self._mixer.arguments(name, arguments, on=on)
+    def _cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        origin = self._origin() | {"inserted": True}
+        cast: torch.Tensor = self._repeats.call(torch.Tensor.to, (tensor, dtype), {}, origin)
+        return cast
 
     def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         stand_in = self._stand_ins.get(id(tensor), tensor)
-        if stand_in.requires_grad and not torch_internals.is_fake(stand_in):
+        if not torch_internals.is_fake(stand_in) and stand_in.requires_grad:
             raise self._refusal(
                 "an op",
                 f"It takes a tensor of shape {tuple(tensor.shape)} that requires grad and is no "
@@ -173,8 +198,8 @@ class Tracer(TorchFunctionMode):
             )
         return stand_in
 
-    def _annotated(self) -> contextlib.AbstractContextManager[Any]:
-        return fx_traceback.annotate({"module": self._modules[-1], "source": self.source()})
+    def _origin(self) -> dict[str, Any]:
+        return {"module": self._modules[-1], "source": self.source()}
 
     def _hook(self, stack: contextlib.ExitStack, path: str, module: nn.Module) -> None:
         pinned = any(matches(path, pattern) for pattern in self._pinned)

@@ -1,0 +1,17 @@
+"""Pauses Python's cycle collector during work that makes many objects and little garbage."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """With torch imported, each full collection walks about a million objects."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

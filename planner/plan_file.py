@@ -138,7 +138,7 @@ def _encode(value: Any, done: dict[int, Any]) -> Any:
         encoded = str(value)
     elif isinstance(value, tuple):
         encoded = [x if type(x) in _AS_THEY_ARE else _encode(x, done) for x in value]
-    elif names := _field_names(type(value)):
+    elif names := _field_names(value.__class__):
         encoded = {
             name: x if type(x := getattr(value, name)) in _AS_THEY_ARE else _encode(x, done)
             for name in names
@@ -151,7 +151,7 @@ def _encode(value: Any, done: dict[int, Any]) -> Any:
 
 @functools.cache
 def _field_names(kind: Any) -> tuple[str, ...]:
-    return tuple(_field_types(kind)) if dataclasses.is_dataclass(kind) else ()
+    return tuple(_field_types(kind)) if hasattr(kind, "__dataclass_fields__") else ()
 
 
 @functools.cache

@@ -266,7 +266,7 @@ class Recorder:
             return FakeTensor(self._fakes, _meta(like), like[4])
 
         # From below the hook of `intercept_functions`.
-        apply = super(torch.autograd.function._SingleLevelFunction, _Computed).apply  # type: ignore[misc]
+        apply = super(torch.autograd.function._SingleLevelFunction, _Computed).apply
         with unrecorded():
             return apply(self._anchor, make) if like[5] else make()
 

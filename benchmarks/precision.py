@@ -14,7 +14,7 @@ import shardwright
 from executor.launch import launch
 from shardwright import hf_files
 from shardwright.model_spec import HubSpec
-from shardwright.text_data import read_documents
+from shardwright.text_files import read_documents
 
 TEXT = Path(__file__).parent.parent / "examples" / "tiny_gpt.txt"
 RATE = 3e-5

@@ -84,7 +84,7 @@ def on_rank(spec: HubSpec) -> list[dict[str, float]]:
 
 
 def _from_first(own: Plan) -> Plan:
-    return plan_file.from_json(ranks.text_from_first(plan_file.to_json(own)), "rank 0's plan")
+    return plan_file.from_json(ranks.from_first(lambda: plan_file.to_json(own)), "rank 0's plan")
 
 
 def _resident_bytes(field: str) -> int:

@@ -46,6 +46,11 @@ class Damaged(ShardwrightError):
     def __init__(self, folder: Path, cause: str) -> None:
         super().__init__(f"the checkpoint {folder} is damaged: {cause}. Copy it again if you can.")
 
+    @staticmethod
+    def is_told_by(error: ShardwrightError) -> bool:
+        """Other ranks get only its words."""
+        return " is damaged: " in str(error)
+
 
 class Piece(NamedTuple):
     """What this rank has of a tensor of `shape`."""
@@ -207,7 +212,6 @@ def write(folder: Path, pieces: Mapping[str, Piece], values: Mapping[str, Any]) 
     """Call it on every rank. `values` are rank 0's. What `folder` held stays until all is whole."""
     from executor.checkpoint_writer import write_chunks  # its imports are slow
 
-    is_first = ranks.rank() == 0
     told = ranks.tell_all([os.path.abspath(folder), f"shards-{secrets.token_hex(4)}"])
     if (other := ranks.first_disagreement([path for path, _ in told])) is not None:
         raise ShardwrightError(
@@ -230,17 +234,17 @@ def write(folder: Path, pieces: Mapping[str, Piece], values: Mapping[str, Any]) 
     had_checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:
-        ranks.together(begin if is_first else lambda: None)
+        ranks.on_first(begin)
         with _writing(folder):
             chunks = write_chunks(folder / name, pieces)
-        ranks.together(commit if is_first else lambda: None)
+        ranks.on_first(commit)
     except ShardwrightError:
-        if is_first:
+        if ranks.rank() == 0:
             shutil.rmtree(folder / name, ignore_errors=True)
         raise
     finally:
         torch.serialization.set_crc32_options(had_checksums)
-    ranks.together(lambda: _remove_other_saves(folder, name) if is_first else None)
+    ranks.on_first(lambda: _remove_other_saves(folder, name))
 
 
 def _index(

@@ -93,7 +93,7 @@ def _model_values(live: Live, pieces: dict[str, Piece]) -> dict[str, Any]:
             if id(value) in live.names:
                 pieces[key] = _piece(live.stored[live.names[id(value)]], value)
             else:
-                pieces[key] = _whole_piece(value.full_tensor() if _is_split(value) else value)
+                pieces[key] = _whole_piece(value)
             value = {_REFERENCE: key}
         values[name] = value
     return values
@@ -118,7 +118,7 @@ def _optimizer_values(live: Live, pieces: dict[str, Piece]) -> dict[str, Any]:
             if value.shape == stored.shape and isinstance(parameter, DTensor):
                 pieces[key] = _piece(stored, value.redistribute(placements=parameter.placements))
             else:
-                pieces[key] = _whole_piece(value.full_tensor())
+                pieces[key] = _whole_piece(value)
         elif isinstance(parameter, DTensor) or not value.dim():
             return value
         elif value.shape == parameter.shape:
@@ -151,15 +151,12 @@ def _piece(stored: Stored, tensor: torch.Tensor) -> Piece:
 
 
 def _whole_piece(tensor: torch.Tensor) -> Piece:
+    tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
     return Piece(tensor.detach(), tuple(tensor.shape), whole_box(tensor.shape))
 
 
-def _is_split(value: object) -> bool:
-    return isinstance(value, DTensor)
-
-
 def _refuse_split(key: str, value: object) -> None:
-    if _is_split(value):
+    if isinstance(value, DTensor):
         raise ShardwrightError(
             f"'{key}' is a DTensor, of which rank 0 has only a part. Store its full_tensor()."
         )

@@ -124,6 +124,15 @@ def full_gradients(parallel: Parallel) -> dict[str, torch.Tensor | None]:
     }
 
 
+def finite_parameters(parallel: Parallel) -> set[str]:
+    """The names of those of which this rank's part holds no NaN or infinity."""
+    return {
+        name
+        for name, stored in parallel._runner.stored.items()
+        if stored.local(stored.parameter).isfinite().all()
+    }
+
+
 def random_ops(parallel: Parallel) -> list[str]:
     """The ops of the last step that drew random numbers."""
     graph = parallel._runner.last_graph

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -162,6 +163,15 @@ def _release(parameter: torch.Tensor) -> None:
     parameter.grad = None
     parameter.data = parameter.new_full((), filler).expand(parameter.shape)
     setattr(parameter, _TAKEN, True)
+
+
+def are_alike(parameters: Sequence[torch.Tensor]) -> bool:
+    """Whether one kernel can take them all: none is a sparse table, on the host, or complex."""
+    kinds = {
+        id(held.device_mesh) if isinstance(held, DTensor) and not held.is_complex() else None
+        for held in parameters
+    }
+    return len(kinds) == 1 and None not in kinds
 
 
 def was_replaced(parameter: torch.Tensor) -> bool:

@@ -103,13 +103,10 @@ def parallelize(
         warnings.warn(message, stacklevel=2)
     _warn(captured.graph)
     if chosen is None:
-        first = ranks.rank() == 0
-        text = ranks.together(
-            lambda: (
-                plan_file.to_json(_search(captured, _cluster(checked), checked)) if first else ""
-            )
+        text = ranks.from_first(
+            lambda: plan_file.to_json(_search(captured, _cluster(checked), checked))
         )
-        chosen = plan_file.from_json(ranks.text_from_first(text), "rank 0's plan")
+        chosen = plan_file.from_json(text, "rank 0's plan")
 
     grid, graph = grid_for(chosen.program.mesh, device), as_planned(chosen, captured.graph)
     feeder = Feeder(captured.batch, chosen.program, grid, local_batches)

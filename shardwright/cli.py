@@ -3,8 +3,8 @@
 Torch takes seconds to import, so `shardwright.commands` is imported only once the flags are good.
 """
 
+import dataclasses
 import json
-import math
 import os
 import sys
 from collections.abc import Sequence
@@ -15,6 +15,32 @@ import typer
 
 from costmodel.errors import ShardwrightError
 from shardwright import flags, messages
+from shardwright.flag_types import (
+    Batch,
+    Cluster,
+    Devices,
+    InputSplits,
+    Memory,
+    Mesh,
+    MicroBatches,
+    Mode,
+    Model,
+    NoAlltoall,
+    Optimizer,
+    Pins,
+    PlanFile,
+    Precision,
+    Recompute,
+    SavedPlan,
+    Seed,
+    Seq,
+    Settings,
+    TimeLimit,
+    TrustRemoteCode,
+    option,
+)
+from shardwright.schedule import Schedule
+from shardwright.train_options import DEFAULT_TIMEOUT_S, TrainOptions
 
 FAILED, BAD_INPUT = 1, 2
 # click's, which newer versions of typer carry inside and don't export.
@@ -28,64 +54,6 @@ app = typer.Typer(
 )
 
 
-def _option(flag: str, metavar: str | None, text: str, **limits: Any) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text, show_default=False, **limits)
-
-
-Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="hf:NAME_OR_FOLDER, or FILE.py[:NAME] with a Job.")
-]
-Cluster = Annotated[
-    str | None,
-    _option("--cluster", "CLUSTER", "8xH100, 2x8xA100, 4xcpu or a file. Default: this machine."),
-]
-Mode = Annotated[
-    str | None,
-    _option("--mode", "MODE", "auto (default), random, or a style such as data or fsdp+tensor."),
-]
-Pins = Annotated[
-    list[str] | None,
-    _option("--pin", "PATTERN=STRATEGY", "Keep a strategy, as in 'up=((8,1),(1,1))'. Repeatable."),
-]
-InputSplits = Annotated[
-    str | None, _option("--input-splits", "SPLITS", "One tuple per input, as in '((8,1),(8,))'.")
-]
-NoAlltoall = Annotated[bool, _option("--no-alltoall", None, "Forbid all-to-all.")]
-Optimizer = Annotated[
-    str | None,
-    _option("--optimizer", "NAME", "adamw (default), sgd, momentum, rmsprop or adagrad."),
-]
-Memory = Annotated[str | None, _option("--memory", "SIZE", "A cap per device, such as 40GiB.")]
-Mesh = Annotated[str | None, _option("--mesh", "AxB", "Fix the mesh, such as 8x4.")]
-Precision = Annotated[
-    str | None, _option("--precision", "bf16", "Mixed, with float32 master weights.")
-]
-MicroBatches = Annotated[
-    int | None, _option("--micro-batches", "N", "Fix the number of micro-batches.", min=1)
-]
-Recompute = Annotated[
-    str | None, _option("--recompute", "none|full", "Fix how much is recomputed for backward.")
-]
-TimeLimit = Annotated[
-    float | None, _option("--time-limit", "SECONDS", "Then take the best plan so far.")
-]
-Seed = Annotated[int | None, _option("--seed", "N", "The seed of all random choices. Default: 0.")]
-Batch = Annotated[int | None, _option("--batch", "N", "hf: rows in the global batch.", min=1)]
-Seq = Annotated[int | None, _option("--seq", "N", "hf: tokens in a row.", min=1)]
-Settings = Annotated[
-    list[str] | None, _option("--set", "KEY=VALUE", "hf: change the config. Repeatable.")
-]
-TrustRemoteCode = Annotated[
-    bool, _option("--trust-remote-code", None, "hf: run Python code that comes with the model.")
-]
-PlanFile = Annotated[Path | None, _option("--plan", "FILE", "Run this plan; don't search.")]
-SavedPlan = Annotated[Path, typer.Argument(metavar="PLAN", help="A file from `plan -o`.")]
-Devices = Annotated[
-    int | None,
-    _option("--devices", "N", "Ranks to start. Default: as planned, all GPUs, or 2.", min=1),
-]
-
-
 @app.command()
 def plan(
     model: Model,
@@ -93,9 +61,9 @@ def plan(
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the plan.")
     ] = None,
     report_file: Annotated[
-        Path | None, _option("--report", "FILE", "Write the report too, such as report.html.")
+        Path | None, option("--report", "FILE", "Write the report too, such as report.html.")
     ] = None,
-    as_json: Annotated[bool, _option("--json", None, "Print the summary as JSON.")] = False,
+    as_json: Annotated[bool, option("--json", None, "Print the summary as JSON.")] = False,
     cluster: Cluster = None,
     mode: Mode = None,
     pins: Pins = None,
@@ -212,13 +180,41 @@ def verify(
 @app.command()
 def train(
     model: Model,
-    steps: Annotated[int, _option("--steps", "N", "Optimizer steps to take.", min=1)],
-    out: Annotated[Path, _option("--out", "FOLDER", "For the plan, report, metrics and weights.")],
+    steps: Annotated[int, option("--steps", "N", "Optimizer steps in all.", min=1)],
+    out: Annotated[Path, option("--out", "FOLDER", "For metrics, checkpoints and weights.")],
     data: Annotated[
-        Path | None, _option("--data", "FILE", "hf: a text file, or .jsonl with a text key.")
+        Path | None, option("--data", "FILE", "hf: a text file, or .jsonl with a text key.")
     ] = None,
     rate: Annotated[
-        float | None, _option("--lr", "RATE", "Default: the Job's, or 1e-4 with AdamW.")
+        float | None, option("--lr", "RATE", "Default: the Job's, or 1e-4 with AdamW.")
+    ] = None,
+    warmup: Annotated[int, option("--warmup", "N", "Steps in which the rate rises.", min=0)] = 0,
+    decay: Annotated[
+        str, option("--decay", "cosine|linear", "Lower the rate to 0 by the last step.")
+    ] = "none",
+    clip: Annotated[float | None, option("--clip", "NORM", "Clip the gradient's norm.")] = None,
+    checkpoint_every: Annotated[
+        int | None, option("--checkpoint-every", "N", "Default: every half hour.", min=1)
+    ] = None,
+    eval_data: Annotated[
+        Path | None, option("--eval-data", "FILE", "hf: text to evaluate on.")
+    ] = None,
+    eval_every: Annotated[
+        int | None, option("--eval-every", "N", "Default: after the last step only.", min=1)
+    ] = None,
+    tensorboard: Annotated[bool, option("--tensorboard", None, "Write its files too.")] = False,
+    timeout_s: Annotated[
+        float,
+        option("--timeout", "SECONDS", f"Then a rank is stuck. Default: {DEFAULT_TIMEOUT_S:g}."),
+    ] = DEFAULT_TIMEOUT_S,
+    max_restarts: Annotated[
+        int, option("--max-restarts", "N", "Resume by itself when a rank fails.", min=0)
+    ] = 0,
+    nodes: Annotated[
+        int | None, option("--nnodes", "N", "Nodes that run this command.", min=1)
+    ] = None,
+    endpoint: Annotated[
+        str | None, option("--rdzv-endpoint", "HOST[:PORT]", "The node where they meet.")
     ] = None,
     plan_file: PlanFile = None,
     devices: Devices = None,
@@ -240,13 +236,35 @@ def train(
     settings: Settings = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Plan, start the ranks, train and save the weights."""
-    fields = _request_fields(locals())
-    if rate is not None and not 0 <= rate < math.inf:
-        raise ShardwrightError(f"--lr is {rate}. Give a rate of 0 or more, such as 1e-4.")
-    from shardwright import commands
+    """Plan, start the ranks and train. The same command again resumes."""
+    given: dict[str, Any] = locals() | {"schedule": Schedule(warmup, decay)}
+    fields = _request_fields(given)
+    own = given.keys() & {field.name for field in dataclasses.fields(TrainOptions)}
+    options = TrainOptions(**{name: given[name] for name in own})
+    from shardwright.commands import Request
+    from shardwright.train_command import run_train
 
-    print(commands.run_train(commands.Request(**fields), data, steps, rate, out))
+    text, stop_signal = run_train(Request(**fields), options)
+    if text:
+        (messages.say if stop_signal else print)(text)
+    if stop_signal:
+        raise typer.Exit(128 + stop_signal)
+
+
+@app.command()
+def export(
+    folder: Annotated[
+        Path, typer.Argument(metavar="FOLDER", help="The --out of a run, or one checkpoint.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="MODEL_FOLDER", help="For the weights.")
+    ],
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Write a checkpoint's weights as safetensors, or as a folder for from_pretrained."""
+    from shardwright.export import run_export
+
+    print(run_export(folder, output, trust_remote_code))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

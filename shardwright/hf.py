@@ -77,6 +77,12 @@ def job_from_config(
     return Job(model=build, batch=example, loss_fn=loss_fn)
 
 
+def outline(config: Any, trust_remote_code: bool) -> Any:
+    """The model on the meta device."""
+    job = job_from_config(config, batch=1, device="meta", trust_remote_code=trust_remote_code)
+    return job.model()
+
+
 def task_of(config: Any, trust_remote_code: bool = False) -> Task:
     """The task that the config's `architectures` names, or else the likeliest for its type."""
     transformers = import_transformers()

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from costmodel.errors import ShardwrightError
+from costmodel.errors import ShardwrightError, first_line
 from executor.startup import Startup
 from executor.weight_files import INDEX_FILE, SINGLE_FILE, Entry, join, shard_files, whole_box
 
@@ -224,18 +224,28 @@ def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
     return tokenizer if len(tokenizer) > len(set(tokenizer.all_special_ids)) else None
 
 
-def save_model(model: Any, state: dict[str, torch.Tensor], config: Any, folder: Path) -> None:
-    """Write a folder for from_pretrained: `state`, with `config` as it was before training."""
-    # A tied weight is stored once only if all its names hold the same tensor.
-    tensors: dict[int, torch.Tensor] = {}
-    state = {
-        name: tensors.setdefault(id(own), state[name])
-        for name, own in model.state_dict(keep_vars=True).items()
-    }
+def save_files(model: Any, config: Any, tokenizer: Any, folder: Path) -> None:
+    """All of a model's folder but its weights. `config` is the one from before training."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        config.architectures, config.dtype = [type(model).__name__], torch.float32
+        if not type(model).__module__.startswith("transformers."):
+            import_transformers().dynamic_module_utils.custom_object_save(model, folder, config)
+        config.save_pretrained(folder)
+        if model.can_generate():
+            model.generation_config.to_json_file(folder / "generation_config.json")
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+    except Exception as error:  # the tokenizers package raises no OSError for a full disk
+        raise ShardwrightError(
+            f"can't write {folder}: {first_line(error)}. Earlier checkpoints are as they were."
+        ) from error
+
+
+def save_model(outline: Any, state: dict[str, torch.Tensor], folder: Path) -> None:
+    """The weights, as from_pretrained expects them. Names that share a tensor are stored once."""
     with _no_progress_bars():
-        model.save_pretrained(folder, state_dict=state)
-    config.architectures, config.dtype = model.config.architectures, torch.float32
-    config.save_pretrained(folder)
+        outline.save_pretrained(folder, state_dict=state)
 
 
 @contextlib.contextmanager

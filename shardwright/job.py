@@ -21,6 +21,7 @@ class Job:
     data: a function that returns an iterable of global batches. It is called once per epoch.
     optimizer: a function from parameters to an optimizer.
     loss_fn: the loss of a model that returns predictions, called with the output and the target.
+    eval_data: a function that returns the global batches on which `train` evaluates.
     """
 
     model: Callable[[], torch.nn.Module]
@@ -28,6 +29,7 @@ class Job:
     data: Callable[[], Iterable[Any]] | None = None
     optimizer: Callable[[Iterable[torch.nn.Parameter]], torch.optim.Optimizer] | None = None
     loss_fn: Callable[[Any, Any], torch.Tensor] | None = None
+    eval_data: Callable[[], Iterable[Any]] | None = None
 
     def __post_init__(self) -> None:
         import torch
@@ -39,6 +41,7 @@ class Job:
             ("data", "lambda: DataLoader(dataset, batch_size=8)"),
             ("optimizer", "lambda parameters: torch.optim.AdamW(parameters)"),
             ("loss_fn", "torch.nn.functional.cross_entropy"),
+            ("eval_data", "lambda: DataLoader(held_out, batch_size=8)"),
         ):
             value = getattr(self, name)
             if value is not None and not callable(value):

@@ -13,7 +13,8 @@ warned: set[str] = set()
 
 def say(text: str) -> None:
     """Print a line of progress."""
-    print(text, file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # a terminal that has hung up must not cost a checkpoint
+        print(text, file=sys.stderr, flush=True)
 
 
 def say_error(text: str) -> None:

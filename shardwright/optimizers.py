@@ -7,25 +7,30 @@ from collections.abc import Callable, Iterable
 import torch
 
 from costmodel.errors import ShardwrightError
+from executor.parameters import are_alike
 from shardwright.job import Job
 from shardwright.model_spec import user_code
 
 # For a Job without an optimizer. The rates are gentle enough for pretrained weights.
-DEFAULTS: dict[str, Callable[[list[torch.nn.Parameter]], torch.optim.Optimizer]] = {
+DEFAULTS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": functools.partial(torch.optim.AdamW, lr=1e-4),
     "sgd": functools.partial(torch.optim.SGD, lr=1e-2),
     "momentum": functools.partial(torch.optim.SGD, lr=1e-3, momentum=0.9),
     "rmsprop": functools.partial(torch.optim.RMSprop, lr=1e-5),
     "adagrad": functools.partial(torch.optim.Adagrad, lr=1e-4),
 }
+# One call for all parameters. For the other kinds, that would take a temporary copy of them all.
+FASTER = {"adamw": {"fused": True}, "sgd": {"foreach": True}, "momentum": {"foreach": True}}
 
 
 def build_optimizer(
     job: Job, parameters: Iterable[torch.nn.Parameter], kind: str, rate: float | None
 ) -> torch.optim.Optimizer:
     """The Job's optimizer, or else the default of that `kind`. A `rate` replaces every group's."""
+    held = list(parameters)
+    faster = FASTER.get(kind, {}) if are_alike(held) else {}
     with user_code("building the optimizer"):
-        optimizer = (job.optimizer or DEFAULTS[kind])(list(parameters))
+        optimizer = job.optimizer(held) if job.optimizer else DEFAULTS[kind](held, **faster)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ShardwrightError(
             f"the Job's optimizer function returned a {type(optimizer).__name__}. "

@@ -20,25 +20,25 @@ class RandomStream:
     """A private copy of the global generators, which draws made elsewhere don't advance."""
 
     def __init__(self) -> None:
-        self._state = _state()
+        self.state = state()
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Let the global generators draw from this stream."""
-        outer = _state()
-        _restore(self._state)
+        outer = state()
+        restore(self.state)
         try:
             yield
         finally:
-            self._state = _state()
-            _restore(outer)
+            self.state = state()
+            restore(outer)
 
 
-def _state() -> tuple[Any, Any, torch.Tensor]:
+def state() -> tuple[Any, Any, torch.Tensor]:
     return random.getstate(), np.random.get_state(), torch.get_rng_state()
 
 
-def _restore(state: tuple[Any, Any, torch.Tensor]) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    torch.set_rng_state(state[2])
+def restore(saved: tuple[Any, Any, torch.Tensor]) -> None:
+    random.setstate(saved[0])
+    np.random.set_state(saved[1])
+    torch.set_rng_state(saved[2])

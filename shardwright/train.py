@@ -1,43 +1,42 @@
-"""The training loop that every rank runs, and the files that it leaves in the run's folder."""
+"""The training loop that every rank runs: its steps, its checkpoints, and its ways to stop."""
 
 import contextlib
-import dataclasses
-import json
+import copy
 import math
-import shutil
-import sys
+import os
+import resource
+import signal
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
-from safetensors.torch import save_file
 
 from costmodel.errors import ShardwrightError
-from costmodel.units import format_seconds
+from executor import ranks, signals
 from executor.launch import RunFailed
-from executor.ranks import rank
+from executor.node_check import check_hardware
+from executor.parallel import finite_parameters
+from executor.watchdog import Watchdog
+from planner import plan_file
 from planner.plan import Plan
-from shardwright import hf_files
+from shardwright import export, hf_files, resuming, run_folder, seeding
 from shardwright.api import parallelize
+from shardwright.batches import Batches, amounts, one_pass
 from shardwright.job import Job
 from shardwright.messages import say
+from shardwright.metrics import Recorder, recording
 from shardwright.model_spec import HubSpec, ModelSpec, build_model
 from shardwright.optimizers import build_optimizer
-from shardwright.seeding import RandomStream, seed_everything
+from shardwright.resuming import Recipe
+from shardwright.schedule import scaled_rates
 from shardwright.text_data import TextBatches
+from shardwright.train_options import TrainOptions
 
-PLAN_FILE = "plan.json"
-REPORT_FILE = "report.html"
-METRICS_FILE = "metrics.jsonl"
-WEIGHTS_FILE = "model.safetensors"
-MODEL_FOLDER = "model"
-PROGRESS_LINES = 20  # where there is no terminal to draw a bar on
+CHECKPOINT_INTERVAL_S = 1800  # without --checkpoint-every
 
 
 @dataclass(frozen=True)
@@ -45,50 +44,221 @@ class Training:
     """Everything that a rank needs besides the plan."""
 
     spec: ModelSpec
-    out: Path
-    steps: int
+    options: TrainOptions
     optimizer: str
-    rate: float | None = None
+    recipe: Recipe = field(default_factory=lambda: Recipe({}, {}, {}, ""))
     text: TextBatches | None = None
+    eval_text: TextBatches | None = None
     tokenizer: Any = None
 
     @property
     def weights_path(self) -> Path:
-        """Where the trained weights go."""
-        return self.out / (MODEL_FOLDER if isinstance(self.spec, HubSpec) else WEIGHTS_FILE)
+        is_hf = isinstance(self.spec, HubSpec)
+        return self.options.out / (run_folder.MODEL_FOLDER if is_hf else run_folder.WEIGHTS_FILE)
+
+    def write_weights(self) -> None:
+        """From the last step's checkpoint, which also shows that it loads."""
+        out = self.options.out
+        target = self.weights_path if isinstance(self.spec, HubSpec) else out
+        source = run_folder.checkpoint_path(out, self.options.steps)
+        with run_folder.offering_way_back(out):
+            export.export(source, target, getattr(self.spec, "trust_remote_code", False))
 
 
-def train(training: Training, plan: Plan) -> list[float]:
-    """Train, save the weights, and return each step's loss."""
-    job = training.spec.load(weights=False)
-    job = dataclasses.replace(job, data=training.text or job.data)
-    model, weights = model_and_weights(training.spec, job)
-    generation_config = getattr(model, "generation_config", None)
-    parallel = parallelize(
-        model, job.batch, plan=plan, loss_fn=job.loss_fn, weights=weights, seed=training.spec.seed
-    )
-    optimizer = build_optimizer(job, parallel.parameters(), training.optimizer, training.rate)
-    losses = []
-    with _recorder(training) as record:
-        for step, batch in zip(
-            range(1, training.steps + 1), batches(job, training.spec.seed), strict=False
-        ):
-            start_s = time.perf_counter()
-            optimizer.zero_grad()
-            loss = float(parallel.forward_backward(batch))
-            if not math.isfinite(loss):
-                raise RunFailed(
-                    f"the loss is {loss} at step {step}. Lower --lr, or check the data."
-                )
+@dataclass
+class Progress:
+    """How far the run has come, over all its starts."""
+
+    step: int = 0
+    first_loss: float = math.nan
+    loss: float = math.nan
+    stop_signal: int = 0
+
+
+def train(training: Training, plan: Plan) -> Progress:
+    """Start or resume, and train until the last step or a signal. Call it on every rank."""
+    options, is_first = training.options, ranks.rank() == 0
+    check_hardware(plan)
+    run_folder.check_shared(options.out)
+    with contextlib.ExitStack() as stack:
+        metrics = ranks.on_first(
+            lambda: stack.enter_context(run_folder.locked_metrics(options.out))
+        )
+        run = _Run(training, plan)
+        if saved := ranks.from_first(lambda: run_folder.whole_checkpoints(options.out)):
+            run.resume(saved[-1])
+
+        def start_recording() -> Recorder:
+            assert metrics is not None
+            done = run.progress.step
+            return stack.enter_context(recording(metrics, done, options.steps, options.tensorboard))
+
+        recorder = ranks.on_first(start_recording) or Recorder()
+        stops = stack.enter_context(signals.caught(on_first=lambda: _on_stop_signal(is_first)))
+        with Watchdog(options.timeout_s) as watchdog:
+            run.take_steps(recorder, stops, watchdog)
+        if run.progress.step == options.steps:
+            with _as_failed_run():
+                ranks.on_first(training.write_weights)
+    return run.progress
+
+
+def _on_stop_signal(is_first: bool) -> None:
+    # The signal may have ended a DataLoader's workers, whose handler would now raise anywhere.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    with contextlib.suppress(OSError):
+        os.write(2, b"Stopping after this step, with a checkpoint\n" if is_first else b"")
+
+
+@contextlib.contextmanager
+def _as_failed_run() -> Iterator[None]:
+    """A full disk is for the user to fix, but it is no bad input."""
+    try:
+        yield
+    except ShardwrightError as error:
+        raise RunFailed(str(error)) from None
+
+
+class _Run:
+    def __init__(self, training: Training, plan: Plan) -> None:
+        self._training, self._options, self._plan = training, training.options, plan
+        self._device, spec = ranks.start(), training.spec
+        job = ranks.together(lambda: spec.load(weights=False))
+        self._config = spec.config() if isinstance(spec, HubSpec) else None
+        self._eval_data = training.eval_text or job.eval_data
+        self._model, weights = ranks.together(lambda: model_and_weights(spec, job))
+        self._parallel = parallelize(
+            self._model, job.batch, plan=plan, loss_fn=job.loss_fn, weights=weights, seed=spec.seed
+        )
+        self._optimizer = build_optimizer(
+            job, self._parallel.parameters(), training.optimizer, self._options.rate
+        )
+        names = {id(parameter): name for name, parameter in self._parallel.named_parameters()}
+        self._settings = [
+            copy.deepcopy({**group, "params": [names[id(held)] for held in group["params"]]})
+            for group in self._optimizer.param_groups
+        ]
+        self._were_finite = finite_parameters(self._parallel)  # a mask may hold -inf by design
+        self._batches = Batches(training.text or job.data or (lambda: [job.batch]), spec.seed)
+        self._eval_random = seeding.RandomStream()
+        self.progress = Progress()
+
+    def resume(self, checkpoint: Path) -> None:
+        with run_folder.offering_way_back(self._options.out):
+            saved = self._parallel.load_checkpoint(checkpoint, self._optimizer)
+        self.progress = Progress(**saved["progress"])
+        if ranks.rank() == 0:
+            say(f"Resuming after step {self.progress.step}")
+        resuming.keep_new_settings(self._optimizer, saved["optimizer"], self._settings)
+        ranks.together(lambda: self._batches.go_to(saved["data"]))
+        seeding.restore(saved["random"])
+
+    def take_steps(self, recorder: Recorder, stops: list[int], watchdog: Watchdog) -> None:
+        options, progress, saved_s = self._options, self.progress, time.monotonic()
+        while progress.step < options.steps and not progress.stop_signal:
+            step = progress.step + 1
+            is_last = step == options.steps
+            watchdog.reach(f"reading the batch of step {step}")
+            batch = next(self._batches)
+            watchdog.reach(f"in step {step}")
+            line = self._step(step, batch)
+            progress.step, progress.loss = step, line["loss"]
+            progress.first_loss = line["loss"] if step == 1 else progress.first_loss
+
+            watchdog.reach(f"after step {step}")
+            is_overdue = time.monotonic() - saved_s > CHECKPOINT_INTERVAL_S
+            own = [self._peak_bytes(), stops[0] if stops else 0, is_overdue, bool(recorder.failure)]
+            line["peak_memory_bytes"], stop, is_overdue_anywhere, has_failed = ranks.largest(
+                own, self._device
+            )
+            progress.stop_signal = 0 if is_last else stop
+            is_eval_step = options.eval_every and step % options.eval_every == 0 and not stop
+            if self._eval_data and (is_last or is_eval_step):
+                line["eval_loss"] = self._evaluate(watchdog)
+            recorder.record(line)
+
+            every = options.checkpoint_every
+            is_due = step % every == 0 if every else is_overdue_anywhere
+            if is_due or is_last or stop or has_failed:
+                watchdog.reach(f"saving step {step}")
+                with _as_failed_run():
+                    ranks.together(recorder.flush)  # no checkpoint is ahead of the metrics
+                    self._save()
+                saved_s = time.monotonic()
+
+    def _step(self, step: int, batch: Any) -> dict[str, Any]:
+        options, optimizer, start_s = self._options, self._optimizer, time.perf_counter()
+        optimizer.zero_grad()
+        loss = float(self._parallel.forward_backward(batch))
+        if not math.isfinite(loss):
+            raise self._diverged(f"the loss is {loss} at step {step}")
+        more = {}
+        if options.clip is not None:
+            more["grad_norm"] = float(self._parallel.clip_grad_norm_(options.clip))
+            if not math.isfinite(more["grad_norm"]):
+                raise self._diverged(f"the gradient's norm is {more['grad_norm']} at step {step}")
+        with scaled_rates(optimizer, options.schedule.factor(step, options.steps)):
+            if (rate := optimizer.param_groups[0].get("lr")) is not None:
+                more["lr"] = float(rate)
             optimizer.step()
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            record(step, loss, time.perf_counter() - start_s)
-            losses.append(loss)
-    state = parallel.full_state_dict(rank0_only=True)
-    if rank() == 0:
-        _save_weights(training, state, generation_config)
-    return losses
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+        time_s = time.perf_counter() - start_s
+        rows, tokens = amounts(batch)
+        return {
+            "step": step,
+            "loss": loss,
+            "step_time_s": time_s,
+            "predicted_step_time_s": self._plan.step_time_s,
+            **more,
+            "rows_per_s": rows / time_s,
+            **({} if tokens is None else {"tokens_per_s": tokens / time_s}),
+        }
+
+    def _peak_bytes(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_allocated()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    def _evaluate(self, watchdog: Watchdog) -> float:
+        """The mean over all rows. Each evaluation draws the same batches."""
+        assert self._eval_data is not None
+        total, count = 0.0, 0
+        for batch in one_pass(self._eval_data, copy.copy(self._eval_random)):
+            watchdog.reach(f"in the evaluation after step {self.progress.step}")
+            rows, _ = amounts(batch)
+            total, count = total + float(self._parallel.evaluate(batch)) * rows, count + rows
+        if not count:
+            warnings.warn("eval_data gave no batches. Return a fresh iterable.", stacklevel=1)
+        return total / count if count else math.nan
+
+    def _save(self) -> None:
+        training, step, out = self._training, self.progress.step, self._options.out
+        spoilt = sorted(self._were_finite - finite_parameters(self._parallel))
+        if name := next(filter(None, ranks.tell_all(spoilt[0] if spoilt else None)), None):
+            raise self._diverged(f"the weight '{name}' isn't finite after step {step}")
+        folder = run_folder.checkpoint_path(out, step)
+        if self._config is not None:
+            files = folder / export.HF_FOLDER
+            ranks.on_first(
+                lambda: hf_files.save_files(self._model, self._config, training.tokenizer, files)
+            )
+        extra = {
+            "progress": asdict(replace(self.progress, stop_signal=0)),
+            "recipe": asdict(training.recipe),
+            "plan": plan_file.digest(self._plan),
+            "optimizer": self._settings,
+            "data": ranks.together(self._batches.position),
+            "random": seeding.state(),
+        }
+        self._parallel.save_checkpoint(folder, self._optimizer, extra)
+        ranks.on_first(lambda: run_folder.remove_old_checkpoints(out))
+
+    def _diverged(self, cause: str) -> RunFailed:
+        out = self._options.out
+        saved = run_folder.whole_checkpoints(out)
+        kept = f"\n{saved[-1]} is kept. {run_folder.way_back(out)}" if saved else ""
+        return RunFailed(f"{cause}. Lower --lr, or check the data.{kept}".strip())
 
 
 def model_and_weights(spec: ModelSpec, job: Job) -> tuple[torch.nn.Module, Path | None]:
@@ -101,74 +271,3 @@ def model_and_weights(spec: ModelSpec, job: Job) -> tuple[torch.nn.Module, Path 
     except ShardwrightError as error:
         warnings.warn(f"every rank holds all of hf:{spec.name} at first: {error}", stacklevel=1)
     return build_model(spec.load()), None
-
-
-def batches(job: Job, seed: int) -> Iterator[Any]:
-    """The Job's batches, epoch after epoch. Every rank draws the same ones."""
-    seed_everything(seed)
-    stream, end = RandomStream(), object()
-    while True:
-        with stream.active():
-            epoch = iter([job.batch] if job.data is None else job.data())
-            batch = next(epoch, end)
-        if batch is end:
-            raise ShardwrightError(
-                "the Job's data function gave no batches. "
-                "Each call must return a fresh iterable with at least one."
-            )
-        while batch is not end:
-            yield batch
-            with stream.active():
-                batch = next(epoch, end)
-
-
-@contextlib.contextmanager
-def _recorder(training: Training) -> Iterator[Callable[[int, float, float], None]]:
-    """A function with which rank 0 logs a step and shows progress."""
-    if rank() != 0:
-        yield lambda *_: None
-        return
-    steps, on_terminal = training.steps, sys.stderr.isatty()
-    console = Console(stderr=True, quiet=not on_terminal)
-    with (
-        open(training.out / METRICS_FILE, "w", encoding="utf-8", buffering=1) as metrics,
-        Progress(console=console, disable=not on_terminal, redirect_stdout=False) as bar,
-    ):
-        console.show_cursor()  # a signal would end this rank before it could give the cursor back
-        task = bar.add_task("starting", total=steps)
-
-        def record(step: int, loss: float, step_time_s: float) -> None:
-            line = {"step": step, "loss": loss, "step_time_s": step_time_s}
-            metrics.write(json.dumps(line) + "\n")
-            text = f"step {step}/{steps}  loss {loss:.4f}  {format_seconds(step_time_s)}"
-            bar.update(task, completed=step, description=text)
-            is_due = step in (1, steps) or step % math.ceil(steps / PROGRESS_LINES) == 0
-            if is_due and not on_terminal:
-                say(text)
-
-        yield record
-
-
-def _save_weights(training: Training, state: dict[str, Any], generation_config: Any) -> None:
-    # The final name marks a finished run, so it appears only when all is written.
-    draft = training.weights_path.with_name(f".{training.weights_path.name}.partial")
-    if isinstance(training.spec, HubSpec):
-        shutil.rmtree(draft, ignore_errors=True)
-        outline: Any = training.spec.load(weights=False).model()
-        if generation_config is not None:
-            outline.generation_config = generation_config
-        hf_files.save_model(outline, state, training.spec.config(), draft)
-        if training.tokenizer is not None:
-            training.tokenizer.save_pretrained(draft)
-    else:
-        # load_state_dict wants a tied weight under each name, and safetensors shares no memory.
-        copies = {
-            name: value.clone(memory_format=torch.contiguous_format)
-            for name, value in state.items()
-            if isinstance(value, torch.Tensor)
-        }
-        save_file(copies, draft)
-    for path in draft.iterdir() if draft.is_dir() else [draft]:
-        if path.is_file():  # safetensors ignores the umask, and would lock out the user's group
-            shutil.copymode(training.out / METRICS_FILE, path)
-    draft.rename(training.weights_path)

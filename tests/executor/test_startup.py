@@ -23,6 +23,7 @@ from shardwright import ShardwrightError
 from shardwright.hf_files import translate_checkpoint
 from shardwright.model_spec import FileSpec, HubSpec
 from shardwright.train import Training, train
+from shardwright.train_options import TrainOptions
 
 
 def on_meta(build, *args, **kwargs):
@@ -452,7 +453,7 @@ def first_loss(ranks, spec, folder):
     def work():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            (loss,) = train(Training(spec, folder, 1, "sgd"), plan)
+            loss = train(Training(spec, TrainOptions(folder, 1), "sgd"), plan).loss
         return loss, " ".join(str(each.message) for each in caught)
 
     return ranks(2).run(work)[0]
@@ -474,7 +475,9 @@ def test_train_starts_as_from_pretrained_does_and_warns_if_not_by_slices(ranks, 
     reference = type(model).from_pretrained(tmp_path, dtype=torch.float32)
     assert loss == pytest.approx(reference(**spec.load().batch).loss.item(), rel=1e-5)
     assert ("every rank holds all" in warned) == (form != "shards")
-    assert type(model).from_pretrained(tmp_path / "run/model").generation_config.max_length == 77
+    trained = type(model).from_pretrained(tmp_path / "run/model")
+    assert trained.generation_config.max_length == 77
+    torch.testing.assert_close(trained.lm_head.weight, reference.lm_head.weight, atol=0.1, rtol=0)
 
 
 def test_train_initialises_a_job_that_builds_on_the_meta_device(ranks, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -129,11 +130,18 @@ def test_memory_counts_the_jobs_own_optimizer(capfd):
         ("verify job.py --plan p.json --no-alltoall", "Leave out either it or --no-alltoall"),
         ("train job.py --steps 1 --out job.py", "is a file"),
         ("train job.py --steps 1 --out run --lr nan", "--lr is nan"),
+        ("train job.py --steps 1 --out job.py/run", "can't be written"),
+        ("train job.py --steps 1 --out run --clip 0", "--clip is 0"),
+        ("train job.py --steps 1 --out run --decay fast", "linear, cosine"),
+        ("train job.py --steps 1 --out run --eval-every 2", "an eval_data function"),
+        ("train job.py --steps 1 --out run --nnodes 2", "needs --rdzv-endpoint"),
+        ("train job.py --steps 1 --out run --nnodes 2 --rdzv-endpoint :x", "HOST:PORT"),
+        ("export run -o model", "no whole checkpoint in run"),
         ("train job.py --steps 1 --out run --data job.py", "--data is for hf: models"),
     ],
 )
 def test_bad_input_is_refused_before_ranks_start(capfd, monkeypatch, tmp_path, line, message):
-    monkeypatch.setattr(commands, "launch", lambda *_: pytest.fail("ranks started"))
+    monkeypatch.setattr("executor.launch._processes", lambda *_: pytest.fail("ranks started"))
     status, _, err = run(capfd, line)
     assert status == 2 and message in err.partition("error: ")[2]
     assert [path.name for path in tmp_path.iterdir()] == ["job.py"]
@@ -156,7 +164,7 @@ def test_bad_input_is_refused_before_ranks_start(capfd, monkeypatch, tmp_path, l
     ],
 )
 def test_a_common_mistake_gets_a_short_error_with_its_fix(capfd, monkeypatch, line, cause, fix):
-    monkeypatch.setattr(commands, "launch", lambda *_: pytest.fail("ranks started"))
+    monkeypatch.setattr("executor.launch._processes", lambda *_: pytest.fail("ranks started"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("builtins.input", lambda *_: pytest.fail("prompted"))
     Path("bad.toml").write_text('format = 1\n[device]\npreset = "H100"\nmemroy = "1 GiB"\n')
@@ -221,7 +229,12 @@ def test_training_equals_a_plain_loop_and_a_finished_run_is_kept(capfd, tmp_path
     assert {path.name for path in tmp_path.iterdir()} == {"job.py", "p.json", "run"}
 
     status, _, err = run(capfd, line)
+    assert status == 0 and "already taken its 5 steps" in err and "Starting" not in err
+    shutil.rmtree("run/checkpoints")  # as the first release left its runs
+    status, _, err = run(capfd, line)
     assert status == 2 and "already holds trained weights" in err
+    status, _, err = run(capfd, "export run -o other")
+    assert status == 2 and "run/model.safetensors, load as they are" in err
     assert len(losses_in("run")) == 5
 
 

@@ -1,0 +1,106 @@
+"""Starts the default process group from what torchrun, Slurm or our own launcher has set."""
+
+import atexit
+import contextlib
+import fcntl
+import json
+import os
+import secrets
+import socket
+import struct
+import sys
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from costmodel.errors import ShardwrightError
+from executor import slurm
+
+LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
+PATIENCE = timedelta(minutes=30)  # rank 0 may be searching
+_GET_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
+
+
+def local_gpu(rank: int) -> int:
+    local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", rank))
+    return int(local_rank) % torch.cuda.device_count()
+
+
+def start_group() -> None:
+    environment, step = os.environ, slurm.step()
+    size = int(environment.get("WORLD_SIZE", step.tasks if step else 1))
+    rank = int(environment.get("RANK", environment.get("SLURM_PROCID", "0"))) if size > 1 else 0
+    if step and step.host:
+        environment.setdefault("MASTER_ADDR", step.host)
+        environment.setdefault("MASTER_PORT", str(step.port))
+    if size > 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= environment.keys():
+        raise ShardwrightError(
+            f"this is one of {size} processes, and MASTER_ADDR or MASTER_PORT is not set. Start "
+            "the script with torchrun, or set both to an address of rank 0's node."
+        )
+    if size == int(environment.get("LOCAL_WORLD_SIZE", "1")):
+        environment.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+        environment.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    if backend == "nccl":
+        torch.cuda.set_device(local_gpu(rank))
+    store = dist.HashStore() if size == 1 else _fresh_store(rank, size, backend)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+
+
+def _fresh_store(rank: int, size: int, backend: str) -> dist.Store:
+    """A part of the job's store that no earlier start has used.
+
+    The store outlives a restart, with the dead ranks' addresses in it. Nodes count their restarts
+    differently, so the count can't name the part: rank 0 draws a name, and answers each greeting.
+    """
+    store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=PATIENCE))
+    token, master = secrets.token_hex(8), os.environ["MASTER_ADDR"]
+    with contextlib.suppress(OSError):
+        master = socket.gethostbyname(master)
+    store.set(f"hello/{rank}", json.dumps([token, master, backend]))
+    if rank == 0:
+        keys = [f"hello/{other}" for other in range(size)]
+        store.wait(keys, PATIENCE)
+        deadline = time.monotonic() + PATIENCE.total_seconds()
+        while (joined := store.add(f"{token}/joined", 0)) < size - 1:
+            if time.monotonic() > deadline:
+                raise ShardwrightError(f"only {joined + 1} of {size} ranks started again.")
+            for greeting in store.multi_get(keys):
+                store.set(f"welcome/{json.loads(greeting)[0]}", token)
+            time.sleep(0.02)
+        _, masters, backends = zip(*map(json.loads, store.multi_get(keys)), strict=True)
+        # A host may know its own name as a loopback address, where the others know better.
+        best = min(masters, key=lambda address: address.startswith("127."))
+        without_gpu = backends.index("gloo") if len(set(backends)) > 1 else None
+        store.set(f"{token}/facts", json.dumps([best, without_gpu]))
+    else:
+        token = store.get(f"welcome/{token}").decode()
+        store.add(f"{token}/joined", 1)
+    master, without_gpu = json.loads(store.get(f"{token}/facts"))
+    if without_gpu is not None:
+        raise ShardwrightError(
+            f"rank {without_gpu} sees no GPU, and others do. Check that node's driver and its "
+            "CUDA_VISIBLE_DEVICES."
+        )
+    # gloo goes by the host's name, which often stands for an address that no other node can reach.
+    if interface := _interface_towards(master):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return dist.PrefixStore(token, store)
+
+
+def _interface_towards(address: str) -> str | None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
+        probe.connect((address, 9))  # this only looks up the route
+        own = socket.inet_aton(probe.getsockname()[0])
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):  # it has no address
+                if (
+                    fcntl.ioctl(probe, _GET_ADDRESS, struct.pack("256s", name.encode()))[20:24]
+                    == own
+                ):
+                    return name
+    return None

@@ -1,0 +1,99 @@
+"""How ranks end, as plain data, and which of their ends is the cause of the others."""
+
+import re
+import signal
+import site
+import sysconfig
+import time
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from costmodel.errors import ShardwrightError
+
+ROOT = Path(__file__).resolve().parents[1]
+_OWN_FOLDERS = [ROOT / name for name in ("shardwright", "executor", "planner", "costmodel")]
+_LOST_PEER = re.compile(
+    r"(gloo|nccl).*(connection (closed|reset|refused)|broken pipe|remote process exited)"
+    r"|DistNetworkError",
+    re.IGNORECASE | re.DOTALL,
+)
+
+BAD_INPUT = "bad input"
+FAILED = "failed"  # and would fail again
+CRASHED = "crashed"
+STOPPED = "stopped"  # the message is the signal's number
+DIED = "died"
+NODE_LOST = "node lost"
+ECHO = "echo"  # of another's end
+_PRECEDENCE = {BAD_INPUT: 0, FAILED: 0, CRASHED: 0, STOPPED: 1, DIED: 2, NODE_LOST: 3, ECHO: 4}
+
+
+class RunFailed(Exception):
+    """A run that started and then failed. The message is the first cause."""
+
+
+class End(NamedTuple):
+    kind: str
+    message: str
+    time_ns: int = 0
+    traceback: str = ""
+
+    def error(self) -> BaseException:
+        if self.kind == STOPPED:
+            return SystemExit(128 + int(self.message))
+        error = (ShardwrightError if self.kind == BAD_INPUT else RunFailed)(self.message)
+        if self.traceback:
+            error.add_note(self.traceback)
+        return error
+
+
+def raised(error: BaseException, rank: int) -> End:
+    if isinstance(error, ShardwrightError | RunFailed):
+        kind, message = BAD_INPUT if isinstance(error, ShardwrightError) else FAILED, str(error)
+    else:
+        kind, message = CRASHED, f"rank {rank} failed: {describe_exception(error)}"
+    kind = ECHO if _LOST_PEER.search(message) else kind
+    return End(kind, message, time.time_ns(), "".join(traceback.format_exception(error)))
+
+
+def exited(status: int, rank: int) -> End:
+    """For a rank that left no word."""
+    if status >= 0:
+        return End(DIED, f"rank {rank} exited with status {status} before it had finished.")
+    if status == -signal.SIGKILL:
+        return End(DIED, f"rank {rank} was killed by SIGKILL, perhaps for lack of memory.")
+    return End(DIED, f"rank {rank} was killed: {signal.strsignal(-status)}.")
+
+
+def first_cause(ends: Sequence[End]) -> End:
+    return min(ends, key=lambda end: (_PRECEDENCE[end.kind], end.time_ns))
+
+
+def may_pass(ends: Sequence[End]) -> bool:
+    """Whether starting again could help."""
+    is_final = first_cause(ends).kind in (BAD_INPUT, FAILED)
+    return not is_final and not any(end.kind in (STOPPED, NODE_LOST) for end in ends)
+
+
+def describe_exception(error: BaseException) -> str:
+    """An exception's type and message, with the last line of the user's code that led to it."""
+    text = f"{type(error).__name__}: {error}".strip()
+    # A SyntaxError names its own line.
+    place = (
+        "" if isinstance(error, SyntaxError) else where(traceback.extract_tb(error.__traceback__))
+    )
+    return f"{text}\n{place}" if place else text
+
+
+def where(stack: Sequence[traceback.FrameSummary]) -> str:
+    """The last line of the user's code, or else the last line."""
+    frames = [frame for frame in stack if not frame.filename.startswith("<")]
+    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    libraries = [*map(Path, installed), *_OWN_FOLDERS]
+    users = [f for f in frames if not any(map(Path(f.filename).is_relative_to, libraries))]
+    if not frames:
+        return ""
+    frame = (users or frames)[-1]
+    return f"at {frame.filename}:{frame.lineno}: {frame.line}"

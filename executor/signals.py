@@ -1,0 +1,31 @@
+"""Notes the signals that ask a process to stop, so that it can choose the moment."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@contextlib.contextmanager
+def caught(
+    numbers: Iterable[int] = STOP_SIGNALS, on_first: Callable[[], None] = lambda: None
+) -> Iterator[list[int]]:
+    """A list that grows as the signals come. Under `nohup`, a hang-up stays ignored."""
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) == 1:
+            on_first()
+
+    former = {}
+    for number in numbers if threading.current_thread() is threading.main_thread() else ():
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            former[number] = signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        for number, handler in former.items():
+            signal.signal(number, handler)

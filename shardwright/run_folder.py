@@ -1,0 +1,131 @@
+"""What `train` keeps in `--out`, and which of its checkpoints count."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from costmodel.errors import ShardwrightError
+from executor import checkpoint_files, ranks
+from executor.checkpoint_files import INDEX_FILE, Damaged
+
+PLAN_FILE = "plan.json"
+REPORT_FILE = "report.html"
+METRICS_FILE = "metrics.jsonl"
+WEIGHTS_FILE = "model.safetensors"
+MODEL_FOLDER = "model"
+CHECKPOINTS_FOLDER = "checkpoints"
+TENSORBOARD_FOLDER = "tensorboard"
+# The newest may be from just before the loss blew up, or get damaged.
+KEPT_CHECKPOINTS = 2
+
+
+def checkpoint_path(out: Path, step: int) -> Path:
+    return out / CHECKPOINTS_FOLDER / f"step-{step:08}"
+
+
+def whole_checkpoints(out: Path) -> list[Path]:
+    """The oldest first."""
+    return [path for path in _step_folders(out) if os.path.exists(path / INDEX_FILE)]
+
+
+def _step_folders(out: Path) -> list[Path]:
+    found = (out / CHECKPOINTS_FOLDER).glob("step-*")
+    steps = {path: re.fullmatch(r"step-(\d{8,})", path.name) for path in found}
+    return [path for _, path in sorted((int(m[1]), path) for path, m in steps.items() if m)]
+
+
+def remove_old_checkpoints(out: Path) -> None:
+    """And those whose save was cut off. Call it only just after a save."""
+    kept = whole_checkpoints(out)[-KEPT_CHECKPOINTS:]
+    for path in _step_folders(out):
+        if path not in kept and not path.is_symlink():
+            with contextlib.suppress(OSError):
+                (path / INDEX_FILE).unlink(missing_ok=True)  # first, so that no half counts
+                shutil.rmtree(path)
+
+
+def way_back(out: Path) -> str:
+    """How to resume from the checkpoint before the newest, if there is one."""
+    *older, newest = whole_checkpoints(out)
+    if older:
+        with contextlib.suppress(ShardwrightError):
+            checkpoint_files.read(older[-1])
+            return f"To go back to {older[-1].name}, remove {newest}."
+    return ""
+
+
+@contextlib.contextmanager
+def offering_way_back(out: Path) -> Iterator[None]:
+    """Work on the newest checkpoint. Going back loses steps, so that is the user's choice."""
+    try:
+        yield
+    except ShardwrightError as error:
+        if not Damaged.is_told_by(error):
+            raise
+        raise ShardwrightError(f"{error}\n{way_back(out)}".strip()) from None
+
+
+def check_out(out: Path) -> None:
+    if out.exists() and not out.is_dir():
+        raise ShardwrightError(f"--out {out} is a file. Name a folder.")
+    nearest = next(path for path in (out, *out.absolute().parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
+        raise ShardwrightError(f"--out {out} can't be written. Choose another place.")
+    if (out / INDEX_FILE).exists():
+        raise ShardwrightError(f"--out {out} is a single checkpoint. Name its run's folder.")
+    for name in (WEIGHTS_FILE, MODEL_FOLDER) if not whole_checkpoints(out) else ():
+        if (out / name).exists():
+            raise ShardwrightError(
+                f"{out} already holds trained weights ({name}), and no checkpoint to resume from. "
+                "Choose another --out, or move them."
+            )
+    if (out / METRICS_FILE).exists():
+        locked_metrics(out).close()
+
+
+def locked_metrics(out: Path) -> BinaryIO:
+    """Its lock marks the folder as in use, and goes with the process however that ends."""
+    try:
+        file = open(out / METRICS_FILE, "a+b", buffering=0)  # noqa: SIM115
+    except OSError as error:
+        raise ShardwrightError(f"can't write to {out}: {error.strerror}. Change --out.") from None
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # some network file systems have no locks
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            file.close()
+            raise ShardwrightError(
+                f"another run is using {out}. Let it end, or choose another --out."
+            ) from None
+    return file
+
+
+def check_shared(out: Path) -> None:
+    """Every rank writes its part of a checkpoint, so all must reach one folder. Call it on all."""
+    probe = out / f".probe-{ranks.tell_all(secrets.token_hex(4))[0]}"
+
+    def write(path: Path) -> None:
+        try:
+            path.mkdir()
+        except FileNotFoundError:
+            raise ShardwrightError(
+                f"--out {out} isn't the same folder on all nodes. Choose one on a shared disk."
+            ) from None
+        except OSError as error:
+            raise ShardwrightError(
+                f"can't write to {out}: {error.strerror}. Change --out."
+            ) from None
+
+    try:
+        ranks.on_first(lambda: write(probe))
+        ranks.together(lambda: write(probe / str(ranks.rank())))
+    finally:
+        if ranks.rank() == 0:
+            shutil.rmtree(probe, ignore_errors=True)

@@ -1,0 +1,42 @@
+"""The flags that only `train` has, checked as far as torch-free code can."""
+
+import importlib.util
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from costmodel.errors import ShardwrightError
+from shardwright.schedule import Schedule
+
+DEFAULT_TIMEOUT_S = 540.0  # NCCL gives up after 600, and names no rank
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    out: Path
+    steps: int
+    data: Path | None = None
+    eval_data: Path | None = None
+    rate: float | None = None
+    schedule: Schedule = field(default_factory=Schedule)
+    clip: float | None = None
+    checkpoint_every: int | None = None
+    eval_every: int | None = None
+    tensorboard: bool = False
+    compiles: bool = False
+    timeout_s: float = DEFAULT_TIMEOUT_S
+    max_restarts: int = 0
+    nodes: int | None = None
+    endpoint: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.rate is not None and not 0 <= self.rate < math.inf:
+            raise ShardwrightError(f"--lr is {self.rate}. Give a rate of 0 or more, such as 1e-4.")
+        if self.clip is not None and not self.clip > 0:
+            raise ShardwrightError(f"--clip is {self.clip}. Give a norm above 0, such as 1.")
+        if not 0 < self.timeout_s < 1e9:
+            raise ShardwrightError(f"--timeout is {self.timeout_s}. Give seconds above 0.")
+        if self.tensorboard and importlib.util.find_spec("tensorboard") is None:
+            raise ShardwrightError("--tensorboard needs its package: pip install tensorboard")
+        if self.endpoint is not None and (self.nodes or 1) == 1:
+            raise ShardwrightError("--rdzv-endpoint is for several nodes. Give --nnodes too.")

@@ -1,0 +1,144 @@
+"""`train` with processes of its own: two nodes, ranks that die or hang, and signals."""
+
+import json
+import os
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from executor import slurm
+from executor.launch import ROOT
+from shardwright.cli import main
+
+JOB = """
+import os, signal, time
+import torch, shardwright
+
+open(f"{os.getpid()}.pid", "w").close()
+torch.manual_seed(0)
+X, Y, WEIGHT = torch.randn(40, 8), torch.randn(40, 8), torch.randn(8, 8)
+FAULTY_START = os.environ.get("RANK") == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"]
+
+def model():
+    net = torch.nn.Linear(8, 8, bias=False)
+    net.weight.data.copy_(WEIGHT)
+    return net
+
+def data():
+    for step, batch in enumerate(zip(X.split(8), Y.split(8)), start=1):
+        if (FAULTY_START, step) == ("0", 2):  # the next sync to disk is in this step's save
+            os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        if (FAULTY_START, step) == ("1", 4):
+            time.sleep(600)
+        yield batch
+
+job = shardwright.Job(model, (X[:8], Y[:8]), data, loss_fn=torch.nn.functional.mse_loss)
+"""
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    (tmp_path / "job.py").write_text(JOB)
+    monkeypatch.chdir(tmp_path)
+    started = []
+
+    def command(line, **environment):
+        arguments = [sys.executable, "-m", "shardwright", *line.split()]
+        environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen(arguments, env=environment, **pipes))
+        return started[-1]
+
+    yield command
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def losses():
+    lines = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
+    return [line["loss"] for line in lines]
+
+
+def assert_no_process_is_left():
+    assert [path for path in Path().glob("*.pid") if Path("/proc", path.stem).exists()] == []
+
+
+def test_two_slurm_nodes_outlast_a_rank_killed_in_mid_save_and_one_that_hangs(start):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    task = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2", "MASTER_PORT": port}
+    task["SLURM_STEP_NODELIST"] = "127.0.0.[1-2]"
+    line = "train job.py --devices 2 --mode fsdp --steps 5 --lr 0.1 --out run"
+    line += " --checkpoint-every 1 --max-restarts 2 --timeout 10"
+    nodes = [start(line, SLURM_PROCID=str(number), **task) for number in range(2)]
+    said = [node.communicate(timeout=600)[1] for node in nodes]
+
+    assert [node.returncode for node in nodes] == [0, 0], said
+    for text in said:
+        assert "rank 1 was killed by SIGKILL" in text and "Starting again (2 of 2)" in text
+        assert "rank 1 on" in text and "stuck reading the batch of step 4" in text
+        assert "time.sleep(600)" in text and "Traceback" not in text
+    assert "Resuming after step 1" in "".join(said) and "Resuming after step 3" in "".join(said)
+    assert_no_process_is_left()
+    job, expected = runpy.run_path("job.py")["job"], []
+    optimizer = torch.optim.AdamW((model := job.model()).parameters(), lr=0.1)
+    for x, y in job.data():
+        optimizer.zero_grad()
+        (loss := job.loss_fn(model(x), y)).backward()
+        optimizer.step()
+        expected.append(loss.item())
+    assert losses() == pytest.approx(expected, rel=1e-5)
+
+
+def test_ctrl_c_saves_the_step_in_hand(start):
+    command, metrics = (
+        start("train job.py --devices 1 --steps 9999999 --out run"),
+        Path("run/metrics.jsonl"),
+    )
+    while command.poll() is None and not (metrics.exists() and metrics.stat().st_size):
+        time.sleep(0.05)
+    command.send_signal(signal.SIGINT)
+    said = command.communicate(timeout=120)[1]
+    assert command.returncode == 130 and f"Stopped after step {len(losses())}," in said
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == [f"step-{len(losses()):08}"]
+    assert_no_process_is_left()
+
+
+@pytest.mark.parametrize(
+    ("listed", "first"),
+    [
+        ("a", "a"),
+        ("gpu[03-07,09],b", "gpu03"),
+        ("b,gpu[1-2]", "b"),
+        ("r[1-2]n[08,11]-ib", "r1n08-ib"),
+    ],
+)
+def test_the_first_of_slurms_hosts_is_found(listed, first):
+    assert slurm.first_host(listed) == first
+
+
+def test_a_batch_script_of_several_nodes_starts_one_task_on_each(start, tmp_path):
+    Path("srun").write_text('#!/bin/sh\necho "$@"\n')
+    Path("srun").chmod(0o755)
+    line = "train job.py --steps 1 --out run"
+    out, _ = start(line, SLURM_JOB_NUM_NODES="3", PATH=str(tmp_path)).communicate(timeout=120)
+    assert out.startswith("--nodes=3 --ntasks=3 --ntasks-per-node=1 ")
+    assert out.endswith(f" -m shardwright {line}\n")
+
+
+def test_a_node_that_stays_alone_says_so(tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr("executor.nodes.JOINING_S", 1)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        endpoint = f"127.0.0.1:{free.getsockname()[1]}"
+    line = f"train job.py --steps 1 --out {tmp_path} --nnodes 2 --rdzv-endpoint {endpoint}"
+    assert main(line.split()) == 1
+    assert f"not all 2 nodes came to {endpoint} within 1 s" in capfd.readouterr().err

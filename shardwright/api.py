@@ -60,6 +60,7 @@ def parallelize(
     loss_fn: LossFunction | None = None,
     local_batches: bool = False,
     weights: str | os.PathLike[str] | None = None,
+    compile: bool = False,
     **options: Any,
 ) -> Parallel:
     """Take `model` over, and run it on all ranks under `plan`. Call it on every rank.
@@ -67,6 +68,7 @@ def parallelize(
     Without a plan, rank 0 searches for one with the options of `shardwright.plan`.
     `weights` names safetensors, of which each rank reads only its own slices. Without it, the
     model's own initialisers give values to whatever is on the meta device.
+    `compile` runs each rank's own ops through torch.compile.
     """
     device = ranks.start()
 
@@ -118,7 +120,7 @@ def parallelize(
     stored = take_over(model, graph, chosen.program, grid, startup, seed)
     shapes = {name: held.shape for name, held in stored.items()}
     captured.variants.subject = Subject(model, loss_fn, bool(checked.precision), shapes, former)
-    runner = Runner(captured.variants, chosen, grid, stored, feeder, seed)
+    runner = Runner(captured.variants, chosen, grid, stored, feeder, seed, compiles=bool(compile))
     return Parallel(runner, len(as_arguments(batch)))
 
 

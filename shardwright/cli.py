@@ -203,6 +203,7 @@ def train(
         int | None, option("--eval-every", "N", "Default: after the last step only.", min=1)
     ] = None,
     tensorboard: Annotated[bool, option("--tensorboard", None, "Write its files too.")] = False,
+    compiles: Annotated[bool, option("--compile", None, "Use torch.compile.")] = False,
     timeout_s: Annotated[
         float,
         option("--timeout", "SECONDS", f"Then a rank is stuck. Default: {DEFAULT_TIMEOUT_S:g}."),
@@ -239,8 +240,9 @@ def train(
     """Plan, start the ranks and train. The same command again resumes."""
     given: dict[str, Any] = locals() | {"schedule": Schedule(warmup, decay)}
     fields = _request_fields(given)
-    own = given.keys() & {field.name for field in dataclasses.fields(TrainOptions)}
-    options = TrainOptions(**{name: given[name] for name in own})
+    options = TrainOptions(
+        **{own.name: given[own.name] for own in dataclasses.fields(TrainOptions)}
+    )
     from shardwright.commands import Request
     from shardwright.train_command import run_train
 

@@ -128,7 +128,13 @@ class _Run:
         self._eval_data = training.eval_text or job.eval_data
         self._model, weights = ranks.together(lambda: model_and_weights(spec, job))
         self._parallel = parallelize(
-            self._model, job.batch, plan=plan, loss_fn=job.loss_fn, weights=weights, seed=spec.seed
+            self._model,
+            job.batch,
+            plan=plan,
+            loss_fn=job.loss_fn,
+            weights=weights,
+            compile=self._options.compiles,
+            seed=spec.seed,
         )
         self._optimizer = build_optimizer(
             job, self._parallel.parameters(), training.optimizer, self._options.rate

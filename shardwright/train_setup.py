@@ -133,6 +133,7 @@ def _recipe(
         "--warmup": schedule.warmup,
         "--decay": schedule.decay,
         "--clip": options.clip,
+        "--compile": options.compiles or None,
         "--precision": request.plan.precision if request.plan else request.options.get("precision"),
     }
     if schedule.decay != "none":

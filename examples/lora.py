@@ -1,7 +1,7 @@
 """Fine-tunes distilgpt2 on the story beside this file, with peft's LoRA adapters.
 
 pip install peft
-shardwright train examples/lora.py --devices 2 --steps 30 --warmup 3 --decay cosine --clip 1 --out run
+shardwright train examples/lora.py --devices 2 --steps 30 --warmup 3 --decay cosine --out run
 python examples/lora.py run/model.safetensors adapter
 
 The last line keeps only what was trained, for `peft.AutoPeftModelForCausalLM.from_pretrained`.
@@ -23,6 +23,8 @@ import shardwright
 BASE = os.environ.get("LORA_BASE", "distilbert/distilgpt2")
 ROWS, LENGTH = 4, 32
 
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
 tokenizer = transformers.AutoTokenizer.from_pretrained(BASE)
 story = torch.tensor(tokenizer.encode(Path(__file__).with_name("tiny_gpt.txt").read_text()))
 TRAINED, HELD_OUT = story[: -ROWS * LENGTH], story[-ROWS * LENGTH :]
@@ -33,7 +35,12 @@ def model() -> Any:
         BASE, dtype=torch.float32, use_cache=False
     )
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM", r=8, lora_alpha=16, lora_dropout=0.05, target_modules="all-linear"
+        task_type="CAUSAL_LM",
+        r=8,
+        lora_alpha=16,
+        lora_dropout=0.05,
+        target_modules="all-linear",
+        fan_in_fan_out=base.config.model_type == "gpt2",  # which stores its weights transposed
     )
     return peft.get_peft_model(base, config).train()
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -115,12 +115,12 @@ class Routes:
 
     def __init__(self, cargo: Cargo, mesh: Mesh, ends: frozenset[Layout], alltoall: bool) -> None:
         self._cargo, self._mesh = cargo, mesh
-        self._layouts = sorted(_waypoints(cargo.shape, mesh.shape, ends))
+        self._layouts = _waypoints(cargo.shape, mesh.shape, ends)
         self._index = {layout: index for index, layout in enumerate(self._layouts)}
         self._bytes = cargo.element_bytes * np.array(
             [local_elements(cargo.shape, layout, mesh.shape) for layout in self._layouts], float
         )
-        self._direct = self._single_steps(alltoall)
+        self._direct, self._direct_forward_s = self._single_steps(alltoall)
         self._distance = self._direct.copy()
         np.fill_diagonal(self._distance, 0.0)
         for via in range(len(self._layouts)):  # Floyd-Warshall
@@ -131,6 +131,27 @@ class Routes:
     def times_s(self, sources: Sequence[Layout], targets: Sequence[Layout]) -> np.ndarray:
         return self._distance[np.ix_(self._indices(sources), self._indices(targets))]
 
+    def forward_s(self, sources: Sequence[Layout], targets: Sequence[Layout]) -> np.ndarray:
+        """The part of `times_s` that forward takes, where there is a path."""
+        return self._forward_s[np.ix_(self._indices(sources), self._indices(targets))]
+
+    @functools.cached_property
+    def _following(self) -> np.ndarray:
+        """For each layout and goal, the next layout on the way."""
+        hops = np.stack([(row[:, None] + self._distance).argmin(axis=0) for row in self._direct])
+        stays = (self._distance == 0) | (self._distance == np.inf)
+        return np.where(stays, np.arange(len(hops)), hops)
+
+    @functools.cached_property
+    def _forward_s(self) -> np.ndarray:
+        here, goals = np.indices(self._distance.shape)
+        total_s = np.zeros(here.shape)
+        while (moving := here != goals).any():
+            following = self._following[here, goals]
+            total_s += np.where(moving, self._direct_forward_s[here, following], 0.0)
+            here = following
+        return total_s
+
     def local_bytes(self, layouts: Sequence[Layout]) -> np.ndarray:
         return self._bytes[self._indices(layouts)]
 
@@ -139,7 +160,7 @@ class Routes:
             steps = []
             here, goal = self._index[source], self._index[target]
             while here != goal:
-                following = int(np.argmin(self._direct[here] + self._distance[:, goal]))
+                following = int(self._following[here, goal])
                 steps.append(self._step(here, following))
                 here = following
             self._paths[source, target] = tuple(steps)
@@ -164,44 +185,53 @@ class Routes:
         backward_s = time_s(BACKWARD[kind], size * (1 + widens)) if self._cargo.backward else None
         return Step(kind, axes, after, size, time_s(kind, size), backward_s, widens)
 
-    def _single_steps(self, alltoall: bool) -> np.ndarray:
-        """The time between layouts that differ by the same kind of step on every changed axis."""
-        mesh, shape = self._mesh, self._cargo.shape
-        held = [sorted({layout[axis] for layout in self._layouts}) for axis in mesh.axes]
-        codes = [[held[axis].index(layout[axis]) for layout in self._layouts] for axis in mesh.axes]
-        kinds = np.stack(
-            [
-                np.array([[_kind_code(a, b) for b in held[axis]] for a in held[axis]])[
-                    np.ix_(codes[axis], codes[axis])
-                ]
-                for axis in mesh.axes
-            ]
+    def _single_steps(self, alltoall: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The time of each single step, forward and backward together, and forward alone."""
+        kind, axes_bits = _step_kinds(self._cargo.shape, self._mesh.shape, self._layouts, alltoall)
+        sizes = np.maximum.outer(self._bytes, self._bytes)
+        both, forward = (
+            _rate_table(self._mesh, backward, self._cargo.widens)[:, kind, axes_bits]
+            for backward in (self._cargo.backward, False)
         )
-        kind = kinds.max(axis=0)
-        possible = ((kinds == 0) | (kinds == kind)).all(axis=0)
-
-        # An all-to-all sends blocks that are cut both ways at once.
-        blocks_exist = np.full(kind.shape, alltoall)
-        for old, new in itertools.product(mesh.axes, repeat=2):
-            sizes = mesh.shape[old], mesh.shape[new]
-            combine = np.array(
-                [
-                    [can_combine(shape, a, sizes[0], b, sizes[1]) for b in held[new]]
-                    for a in held[old]
-                ]
-            )
-            unchanged = (kinds[old] == 0) | (kinds[new] == 0)
-            blocks_exist &= combine[np.ix_(codes[old], codes[new])] | unchanged
-        possible &= blocks_exist | (kind != _KINDS.index(ALL_TO_ALL))
-
-        axes_bits = sum((kinds[axis] != 0) << axis for axis in mesh.axes)
-        rates = _rate_table(mesh, self._cargo.backward, self._cargo.widens)
-        latency_s, s_per_byte = rates[:, kind, axes_bits]
-        time_s = latency_s + s_per_byte * np.maximum.outer(self._bytes, self._bytes)
-        return np.where(possible, time_s, np.inf)
+        return both[0] + both[1] * sizes, forward[0] + forward[1] * sizes
 
 
 routes = functools.lru_cache(maxsize=2048)(Routes)
+
+
+def _step_kinds(
+    shape: Shape, mesh: Shape, layouts: tuple[Layout, ...], alltoall: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each pair of layouts, the code of the step between them, and its axes as bits."""
+    held, codes, changes, kind = _differences(layouts)
+    # An all-to-all sends blocks that are cut both ways at once.
+    blocks_exist = np.full(kind.shape, alltoall)
+    for old, new in itertools.product(range(len(mesh)), repeat=2):
+        combine = np.array(
+            [[can_combine(shape, a, mesh[old], b, mesh[new]) for b in held[new]] for a in held[old]]
+        )
+        blocks_exist &= combine[codes[old][:, None], codes[new]] | ~(changes[old] & changes[new])
+    kind = np.where(blocks_exist | (kind != _KINDS.index(ALL_TO_ALL)), kind, _IMPOSSIBLE)
+    return kind, sum(changed << axis for axis, changed in enumerate(changes))
+
+
+@functools.lru_cache(maxsize=512)
+def _differences(
+    layouts: tuple[Layout, ...],
+) -> tuple[list[list[Placement]], list[np.ndarray], np.ndarray, np.ndarray]:
+    """A single step makes the same kind of change on every axis that it changes."""
+    by_axis = list(zip(*layouts, strict=True))
+    held = [sorted(set(placements)) for placements in by_axis]
+    codes = [np.array(list(map(h.index, x))) for h, x in zip(held, by_axis, strict=True)]
+    kinds = np.stack(
+        [
+            np.array([[_kind_code(a, b) for b in h] for a in h], np.int8)[code[:, None], code]
+            for h, code in zip(held, codes, strict=True)
+        ]
+    )
+    kind = kinds.max(axis=0)
+    is_single = ((kinds == 0) | (kinds == kind)).all(axis=0)
+    return held, codes, kinds != 0, np.where(is_single, kind, _IMPOSSIBLE)
 
 
 def _kind_code(source: Placement, target: Placement) -> int:
@@ -226,12 +256,14 @@ def _rate_table(mesh: Mesh, backward: bool, widens: bool) -> np.ndarray:
     return table
 
 
-def _waypoints(shape: Shape, mesh: Shape, ends: Iterable[Layout]) -> set[Layout]:
+@functools.lru_cache(maxsize=2048)
+def _waypoints(shape: Shape, mesh: Shape, ends: frozenset[Layout]) -> tuple[Layout, ...]:
     """Every mix of the ends' placements; where those are many, the ends with axes replicated."""
     layouts = set(ends)
     held = [{REPLICATE, *placements} for placements in zip(*layouts, strict=True)]
     if math.prod(map(len, held)) <= _MOST_MIXED_LAYOUTS:
-        return {mix for mix in itertools.product(*held) if is_valid(shape, mix, mesh)}
+        mixes = itertools.product(*map(sorted, held))
+        return tuple(mix for mix in mixes if mix in ends or is_valid(shape, mix, mesh))
     for axis in range(len(mesh)):
         layouts |= {(*layout[:axis], REPLICATE, *layout[axis + 1 :]) for layout in layouts}
-    return layouts
+    return tuple(sorted(layouts))

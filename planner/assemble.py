@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from costmodel.memory import Memory
 from costmodel.redistribution import Step
-from planner import kinds
 from planner.buckets import reductions
 from planner.graph import Graph, Op, Use
 from planner.plan import KEPT, Peaks, PlannedInput, PlannedOp, PlannedOutput, Program
@@ -112,15 +111,3 @@ def _planned(
         host_bytes=cost.host_bytes,
         window=prefetch.window.get(op, 0),
     )
-
-
-def unshared_reduction_s(setting: Setting, assignment: Assignment) -> float:
-    """What the final all-reduces take beyond the shares that the parameters are priced with."""
-    buckets, loss = reductions(setting, assignment)
-    shares_s = sum(
-        price(
-            setting.roles[op], assignment.strategies[op], assignment.mesh, setting.optimizer
-        ).reduction_s
-        for op in setting.graph.of_kind(kinds.PARAMETER)
-    )
-    return sum(x.all_reduce.time_s for x in buckets) + (loss.time_s if loss else 0.0) - shares_s

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from costmodel.mesh import Mesh
 from planner.adapt import agreement, movable
 from planner.assemble import assemble, paths
-from planner.fitting import Savings
+from planner.forms import Forms
 from planner.kinds import PARAMETER
 from planner.peak import peaks
 from planner.pins import Demands, demands_in
 from planner.plan import ACCUMULATED, AGAIN, KEPT, Program
-from planner.savings import Saving, can_recompute, weight_families
+from planner.savings import Saving, can_recompute
 from planner.schedule import Schedule, carried
 from planner.setting import Assignment, Setting
 
@@ -20,29 +20,33 @@ _MOST_MICRO_BATCHES = 4
 
 
 def draw(
-    savings: Savings, meshes: Sequence[Mesh], demands: Demands, seed: int
-) -> Iterator[tuple[Saving, Program]]:
+    forms: Forms, meshes: Sequence[Mesh], demands: Demands, seed: int
+) -> Iterator[tuple[Setting, Program]]:
     generator = random.Random(seed)
-    counts = [n for n in savings.counts if n <= _MOST_MICRO_BATCHES] or savings.counts
+    counts = [n for n in forms.counts if n <= _MOST_MICRO_BATCHES] or forms.counts
     for _ in range(_ROUNDS):
-        count, level = generator.choice([counts[0], *counts]), generator.choice(savings.levels)
-        saving = savings.at(count, level, False)
-        wanted = demands_in(saving.setting.graph, demands)
+        form = forms.at(generator.choice([counts[0], *counts]))
+        setting, saving = form.setting, generator.choice(form.savings)
+        wanted, is_free = demands_in(form.graph, demands), len(form.savings) > 1
         for mesh in generator.sample(meshes, len(meshes)):
-            if assignment := _draw_on(saving.setting, mesh, wanted, generator):
-                yield saving, _with_savings(saving, assignment, len(savings.levels) > 1, generator)
+            if assignment := _draw_on(setting, mesh, wanted, generator):
+                yield setting, _with_savings(setting, saving, assignment, is_free, generator)
 
 
 def _with_savings(
-    saving: Saving, assignment: Assignment, is_free: bool, generator: random.Random
+    setting: Setting,
+    saving: Saving,
+    assignment: Assignment,
+    is_free: bool,
+    generator: random.Random,
 ) -> Program:
-    setting, graph = saving.setting, saving.setting.graph
+    graph = setting.graph
     units = [unit for unit in saving.units if not is_free or generator.random() < 0.7]
     assignment.recomputed = set().union(*units)
     if is_free and generator.random() < 0.3:
         ops = filter(can_recompute, graph.ops)
         assignment.recomputed = {op for op in ops if generator.random() < 0.5}
-    steps, families = paths(setting, assignment), weight_families(graph)
+    steps, families = paths(setting, assignment), graph.weight_families
     choices = (KEPT, AGAIN, ACCUMULATED)[: 2 + (graph.micro_batches > 1)]
     by_family = {family: generator.choice(choices) for family in sorted(set(families.values()))}
     for way in steps:

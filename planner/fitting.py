@@ -1,237 +1,182 @@
-"""Finds the fastest plan of a space whose peak fits, saving memory only as far as it must."""
+"""Finds the highest rung of a ladder whose peak fits, and writes the program for it.
 
-import bisect
+The search works on the abridged graph, where only a landing can be played, and a rung between two
+is interpolated. A program is always played and priced on the whole graph.
+"""
+
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from costmodel.cluster import Cluster
-from costmodel.mesh import Mesh
+import numpy as np
+
+from planner.abridging import Twin
 from planner.assemble import assemble, paths
-from planner.blocks import repeated_blocks
-from planner.graph import Graph
-from planner.micro_batches import RowsInteract, split_rows
-from planner.options import CHEAP, FULL, NONE, Options
+from planner.graph import Op
+from planner.ladder import Ladder
+from planner.ledger import ALLOWANCE
+from planner.overlap import BUCKET, THERE, hidden_s
 from planner.peak import peaks
 from planner.plan import Peaks, Program
-from planner.pricing import price
-from planner.savings import Saving, refunds
+from planner.problem import Choices, Statement
 from planner.schedule import Schedule
 from planner.setting import Assignment, Setting
-from planner.spaces import Found, Solving, Space
-from planner.subdimensions import batch_rows
 
-MOST_MICRO_BATCHES = 64  # that the search tries by itself
-_MOST_FINALISTS = 5
-_MOST_CORRECTIONS = 4  # of the solver's limit, by the peak that its answer turns out to have
-_MOST_REFUND_TRIALS = 6
-_CLOSE = 0.01
+_GUESSES = 3  # of the landing, from the totals; after those, the rest are bisected
 
 
-class Savings:
-    """The savings that the options allow for one graph. Each is built when first asked for."""
+class Rank(NamedTuple):
+    """The less, the better."""
 
-    def __init__(self, graph: Graph, options: Options) -> None:
-        self._graph, self._options = graph, options
-        self.levels = (options.recompute,) if options.recompute else (NONE, CHEAP, FULL)
-        self._split = functools.cache(functools.partial(split_rows, graph))
-        self._setting, self.at = functools.cache(self._new_setting), functools.cache(self._saving)
-        self.plain = self.at(options.micro_batches or 1, self.levels[0], False)
+    is_too_large: bool
+    size: float  # seconds, or for what doesn't fit, bytes
+
+    @staticmethod
+    def of(time_s: float, peak_bytes: int, limit_bytes: int) -> "Rank":
+        is_too_large = peak_bytes > limit_bytes
+        return Rank(is_too_large, peak_bytes if is_too_large else time_s)
+
+
+class _Trial:
+    """One choice of strategies on one graph, at any rung."""
+
+    def __init__(
+        self,
+        ladder: Ladder,
+        setting: Setting,
+        assignment: Assignment,
+        twins: Mapping[Op, Twin],
+        copies: Mapping[Op, int],
+    ) -> None:
+        self._ladder, self._setting, self._assignment = ladder, setting, assignment
+        self._twins, self._copies, self._paths = twins, copies, paths(setting, assignment)
+        self._at = functools.cache(self._assigned)
+        self.peaks, self.program = functools.cache(self._peaks), functools.cache(self._program)
+        self.moments = functools.cache(self._moments)
+
+    def peak_bytes(self, rung: int) -> int:
+        return int(self.moments(rung).max())
+
+    def _assigned(self, rung: int) -> Assignment:
+        assignment = dataclasses.replace(self._assignment)
+        self._ladder.apply(rung, self._setting.graph, self._twins, assignment, self._paths)
+        return assignment
+
+    def _peaks(self, rung: int) -> Peaks:
+        assignment, graph = self._at(rung), self._setting.graph
+        schedule = Schedule(graph, self._paths, assignment.recomputed, assignment.holds)
+        return peaks(self._setting, assignment, schedule, self._copies)
+
+    def _moments(self, rung: int) -> np.ndarray:
+        found = self.peaks(rung)
+        every = *found.forward, *found.backward, found.gradients, found.optimizer
+        return np.array(list(map(sum, every)))
+
+    def _program(self, rung: int) -> Program:
+        return assemble(self._setting, self._at(rung), self.peaks(rung))
+
+
+class Fitted:
+    """One choice of strategies at its fastest rung that fits, or else at its smallest."""
+
+    def __init__(
+        self, statement: Statement, choices: Choices, prices: np.ndarray, limit_bytes: int
+    ) -> None:
+        self.form, self.assignment = statement.form, statement.assignment(choices)
+        self._ladder = ladder = Ladder(statement, choices, prices)
+        self._limit_bytes, form = limit_bytes, self.form
+        twins = {op: Twin(op, 0) for op in form.graph.ops}
+        self._trial = _Trial(ladder, form.setting, self.assignment, twins, form.copies)
+        self._landing = self._highest_landing()
+        self._rung = ladder.landings[self._landing]
+        self.peak_bytes = self._trial.peak_bytes(self._rung)
+        self.fits = self.peak_bytes <= limit_bytes
+        self.is_rich = self.fits and self._landing == len(ladder.refunds)
+        # What the peak has beyond the totals.
+        self.error_bytes = self.peak_bytes - (1 + ALLOWANCE) * ladder.counted_bytes[self._landing]
+        self._refund_s = 0.0
+        if self.fits and not self.is_rich:
+            self._go_between()
 
     @functools.cached_property
-    def counts(self) -> list[int]:
-        """Of micro-batches: the batch's divisors, less those that are close to a smaller one."""
-        if self._options.micro_batches:
-            return [self._options.micro_batches]
-        rows, counts = batch_rows(self._graph) or 1, [1]
-        for count in range(2, min(rows, MOST_MICRO_BATCHES) + 1):
-            if rows % count == 0 and (2 * count >= 3 * counts[-1] or count & (count - 1) == 0):
-                counts.append(count)
-        return [count for count in counts if self._splits(count)]
-
-    def _splits(self, count: int) -> bool:
-        """A model that pairs its rows, say, allows some counts and not others."""
-        try:
-            self._split(count)
-        except RowsInteract:
-            return False
-        return True
-
-    def _new_setting(self, count: int) -> Setting:
-        options = self._options
-        return Setting(self._split(count), options.optimizer, options.alltoall)
-
-    def _saving(self, count: int, level: str, regathers: bool) -> Saving:
-        setting = self._setting(count)
-        return Saving(setting, _blocks(setting.graph), level, regathers)
-
-
-_blocks = functools.lru_cache(maxsize=8)(repeated_blocks)
-
-
-@dataclass(frozen=True)
-class Fitted:
-    found: Found
-    program: Program
-    fits: bool
-    least_bytes: int  # its peak before any refund
+    def time_s(self) -> float:
+        program = self._trial.program(self._ladder.landings[self._landing])
+        copies = {op.name: count for op, count in self.form.copies.items()}
+        return program.time_s + _time_of_copies(program, copies) - self._refund_s
 
     @property
-    def rank(self) -> tuple[bool, float]:
-        return not self.fits, self.program.time_s if self.fits else self.program.memory.total_bytes
+    def rank(self) -> Rank:
+        return Rank(not self.fits, self.time_s if self.fits else self.peak_bytes)
 
+    def program(self, setting: Setting, twins: Mapping[Op, Twin]) -> Program:
+        """For the whole graph, which `setting` has."""
+        trial, rung, stride = self._trial, self._rung, 1
+        if setting is not self.form.setting:
+            trial = _Trial(self._ladder, setting, self._unfolded(setting, twins), twins, {})
+        while rung and self.fits and trial.peak_bytes(rung) > self._limit_bytes:
+            rung, stride = max(rung - stride, 0), 2 * stride
+        return trial.program(rung)
 
-@dataclass(frozen=True)
-class _Floor:
-    """One device's share if everything were split perfectly, with one level of recompute."""
-
-    stored_bytes: float
-    activation_bytes: float
-    repeat_s: float
-
-
-class Fitter:
-    def __init__(self, savings: Savings, cluster: Cluster, limit_bytes: int) -> None:
-        self.savings, self._cluster, self.limit_bytes = savings, cluster, limit_bytes
-        self.floor = functools.cache(self._floor)
-
-    def best(self, space: Space, solving: Solving) -> Fitted | None:
-        """The fastest that fits, or else the smallest."""
-        fastest = space.best(self.savings.plain, math.inf)
-        if fastest is None:
-            return None
-        best = self.finish(fastest)
-        if best.fits:
-            return best
-        # The solver's sum is often above the peak, as gradients grow while activations shrink.
-        limit = self.limit_bytes * min(max(fastest.memory_bytes / best.least_bytes, 1), 1.3)
-        smallest = self.smallest(space)
-        if smallest.memory_bytes <= limit:
-            ranked = sorted(self._climb(space, solving, fastest, limit), key=lambda pair: pair[0])
-            for hope_s, found in ranked[:_MOST_FINALISTS]:
-                if best.fits and (hope_s > (1 - _CLOSE) * best.rank[1] or solving.out_of_time()):
-                    break
-                best = min(best, self.settle(found), key=lambda each: each.rank)
-        return best if best.fits else min(best, self.settle(smallest), key=lambda each: each.rank)
-
-    def smallest(self, space: Space) -> Found:
-        """With micro-batches, gradients are held all along, so a single one may need less."""
-        savings = self.savings
-        leanest = (
-            space.best(savings.at(count, savings.levels[-1], True), 0)
-            for count in reversed(savings.counts[1:])
-        )
-        found = [space.best(savings.at(savings.counts[0], savings.levels[-1], True), 0)]
-        found.append(next(filter(None, leanest), None))
-        return min(filter(None, found), key=lambda each: each.memory_bytes)
-
-    def _climb(
-        self, space: Space, solving: Solving, fastest: Found, limit: float
-    ) -> Iterator[tuple[float, Found]]:
-        """Plans within the limit, each with the time that it may have after its refunds."""
-        savings, best_s, most = self.savings, math.inf, self.savings.counts[-1]
-        for level, regathers in itertools.product(savings.levels, (False, True)):
-            last_s = math.inf
-            for count in savings.counts[: savings.counts.index(most) + 1]:
-                if best_s < math.inf and solving.out_of_time():
-                    return
-                if fastest.time_s + self._least_repeat_s(level, count, limit) >= best_s:
-                    continue
-                found = space.best(savings.at(count, level, regathers), limit)
-                if found is None or not found.fits:
-                    continue
-                rich = solving.repriced(found, savings.at(count, savings.levels[0], False))
-                saved = max(rich.memory_bytes - found.memory_bytes, 1)
-                share = min(1, (limit - found.memory_bytes) / saved)
-                hope_s = found.time_s - share * max(found.time_s - rich.time_s, 0)
-                yield hope_s, found
-                if hope_s > (1 - _CLOSE) * last_s:
-                    break
-                if hope_s < best_s:  # a leaner saving can win only with no more micro-batches
-                    best_s, best_count = hope_s, count
-                last_s = hope_s
-            most = best_count if best_s < math.inf else most
-
-    def _least_repeat_s(self, level: str, count: int, limit: float) -> float:
-        """The recomputing that a saving can't do without; inf if it can't fit even so."""
-        rich, lean = self.floor(self.savings.levels[0]), self.floor(level)
-        room = (limit - lean.stored_bytes) * count / self.savings.counts[0]
-        if lean.activation_bytes > room:
-            return math.inf
-        if rich.activation_bytes <= room:
-            return 0.0
-        share = (rich.activation_bytes - room) / (rich.activation_bytes - lean.activation_bytes)
-        return share * (lean.repeat_s - rich.repeat_s)
-
-    def _floor(self, level: str) -> _Floor:
-        saving = self.savings.at(self.savings.plain.setting.graph.micro_batches, level, False)
-        setting, devices = saving.setting, self._cluster.devices
-        alone = Mesh.of_one(self._cluster)
-        stored = activations = repeat_s = 0.0
-        for op, role in saving.roles.items():
-            cost = price(role, setting.candidates(op, alone, {})[0], alone, setting.optimizer)
-            kept = cost.memory.activation_bytes
-            stored += cost.memory.total_bytes - kept
-            if op not in saving.schedule.dropped and setting.graph.weights.isdisjoint(op.outputs):
-                activations += kept
-            repeat_s += cost.repeat_s * (op in saving.schedule.repeated)
-        return _Floor(stored / devices, activations / devices, repeat_s / devices)
-
-    def settle(self, found: Found) -> Fitted:
-        """Move the solver's limit by what the peak is over or under, and keep the best answer."""
-        best = latest = self.finish(found)
-        for attempt in range(_MOST_CORRECTIONS):
-            room = self.limit_bytes - latest.least_bytes
-            if 0 <= room < _CLOSE * self.limit_bytes:
-                break
-            following = found.within(found.memory_bytes + (room if room > 0 else room * 2**attempt))
-            if following is None or following.memory_bytes == found.memory_bytes:
-                break
-            if room > 0 and following.time_s > (1 - _CLOSE / 10) * found.time_s:
-                break
-            found, latest = following, self.finish(following)
-            best = min(best, latest, key=lambda each: each.rank)
-        return best
-
-    def finish(self, found: Found) -> Fitted:
-        saving, assignment = found.saving, dataclasses.replace(found.assignment)
-        setting, steps = saving.setting, paths(saving.setting, found.assignment)
-        saving.apply(assignment, steps)
-        schedule = Schedule(setting.graph, steps, assignment.recomputed, assignment.holds)
-        memory = peaks(setting, assignment, schedule)
-        least_bytes = memory.highest.total_bytes
-        fits = least_bytes <= self.limit_bytes
-        if fits and (saving.units or saving.regathers):
-            assignment, memory = self._refunded(saving, assignment, schedule, memory)
-        return Fitted(found, assemble(setting, assignment, memory), fits, least_bytes)
-
-    def _refunded(
-        self, saving: Saving, lean: Assignment, schedule: Schedule, memory: Peaks
-    ) -> tuple[Assignment, Peaks]:
-        """Take as many of the best refunds as fit, guessing their number from their sizes."""
-        listed = refunds(saving, lean, schedule, recomputes_all=self.savings.levels == (FULL,))
-        sizes = list(itertools.accumulate((refund.size_bytes for refund in listed), initial=0.0))
-        best, low, high, slope = (lean, memory), 0, len(sizes), 1.0
-        for _ in range(_MOST_REFUND_TRIALS):
-            if high - low == 1:
-                break
-            low_bytes = best[1].highest.total_bytes
-            guess = bisect.bisect(sizes, sizes[low] + (self.limit_bytes - low_bytes) / slope) - 1
-            count = min(max(guess, low + 1), high - 1)
-            trial = dataclasses.replace(
-                lean, recomputed=set(lean.recomputed), holds=dict(lean.holds)
+    def _highest_landing(self) -> int:
+        landings, limit_bytes = self._ladder.landings, self._limit_bytes
+        counted = (1 + ALLOWANCE) * self._ladder.counted_bytes
+        low, high, error_bytes, tries = -1, len(landings), 0.0, 0
+        while high - low > 1:
+            guess = (
+                int(
+                    np.searchsorted(
+                        np.maximum.accumulate(counted), limit_bytes - error_bytes, side="right"
+                    )
+                )
+                - 1
             )
-            for refund in listed[:count]:
-                refund.take(trial)
-            changed = Schedule(schedule.graph, schedule.paths, trial.recomputed, trial.holds)
-            memory = peaks(saving.setting, trial, changed)
-            rise = memory.highest.total_bytes - low_bytes
-            slope = max(rise / max(sizes[count] - sizes[low], 1), 0.01)
-            if memory.highest.total_bytes <= self.limit_bytes:
-                best, low = (trial, memory), count
-            else:
-                high = count
-        return best
+            if (tries := tries + 1) > _GUESSES:
+                guess = (low + high) // 2 if low >= 0 else 0
+            guess = min(max(guess, low + 1), high - 1)
+            peak_bytes = self._trial.peak_bytes(landings[guess])
+            error_bytes = peak_bytes - counted[guess]
+            low, high = (guess, high) if peak_bytes <= limit_bytes else (low, guess)
+        return max(low, 0)
+
+    def _go_between(self) -> None:
+        """Each member of the next refund adds about as much to any one moment of the step."""
+        low, high = self._ladder.landings[self._landing : self._landing + 2]
+        before, after = self._trial.moments(low), self._trial.moments(high)
+        over = after > self._limit_bytes
+        share = ((self._limit_bytes - before[over]) / (after - before)[over]).min()
+        self._rung = low + math.floor(share * (high - low))
+        share = (self._rung - low) / (high - low)
+        self.peak_bytes = int((before + share * (after - before)).max())
+        self._refund_s = float(share * self._ladder.refunds[self._landing].time_s)
+
+    def _unfolded(self, setting: Setting, twins: Mapping[Op, Twin]) -> Assignment:
+        short, graph = self.assignment, setting.graph
+        whole = Assignment(short.mesh, {op: short.strategies[twins[op].op] for op in graph.ops})
+        for op in graph.ops:
+            for value, like in zip(op.outputs, twins[op].op.outputs, strict=True):
+                if wanted := whole.wanted(graph, value):
+                    ends = short.ends[like]
+                    whole.ends[value] = ends if ends.issuperset(wanted) else ends.union(wanted)
+                    if len(wanted) > 1 and like in short.shared:
+                        whole.shared[value] = short.shared[like]
+        return whole
+
+
+def _time_of_copies(program: Program, copies: Mapping[str, int]) -> float:
+    """What the blocks that an abridged program leaves out would add to it."""
+    more = {name: count - 1 for name, count in copies.items() if count > 1}
+    ops = [(program.by_name[name], count) for name, count in more.items()]
+    time_s = sum(count * op.time_s for op, count in ops)
+    spare_s = sum(count * (op.backward_s + op.recompute_s) for op, count in ops)
+    for trip, hidden in hidden_s(program).items() if more else ():
+        hidden *= more.get(trip.op, 0)
+        time_s -= hidden
+        spare_s -= hidden * (trip.leg not in (THERE, BUCKET))
+    sums_s = 0.0
+    for bucket in program.buckets if more else ():
+        sizes = [program.by_name[name].memory.gradient_bytes for name in bucket.parameters]
+        added = sum(more.get(x, 0) * size for x, size in zip(bucket.parameters, sizes, strict=True))
+        sums_s += bucket.all_reduce.time_s * added / max(sum(sizes), 1)
+    return time_s + sums_s - min(program.overlap * sums_s, max(spare_s, 0) / program.micro_batches)

@@ -8,7 +8,7 @@ from planner.plan import Parts
 # Positions among a Memory's parts.
 PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, GATHERED, TEMPORARIES = range(6)
 # For the copies that kernels make of strided tensors, and other small ones that go unmodelled.
-_ALLOWANCE = 0.02
+ALLOWANCE = 0.02
 
 
 class Ledger:
@@ -43,7 +43,7 @@ class Ledger:
 
 
 def with_allowance(parts: Parts) -> Parts:
-    return (*parts[:-1], parts[-1] + math.ceil(_ALLOWANCE * sum(parts))) if parts else ()
+    return (*parts[:-1], parts[-1] + math.ceil(ALLOWANCE * sum(parts))) if parts else ()
 
 
 class Block:

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import gc
+import signal
+import threading
 import time
 from collections.abc import Iterator, Sequence
 
@@ -10,12 +12,19 @@ from costmodel.cluster import Cluster
 from planner import advice
 from planner.adapt import model_ops
 from planner.alternatives import rationale
+from planner.blocks import repeated_blocks
 from planner.graph import Graph
 from planner.host import pinned_to_host
 from planner.options import Options
-from planner.plan import Baseline, Plan
+from planner.plan import Plan
 from planner.rules import has_rule
 from planner.search import search
+from planner.solver import Deadline
+
+_CUT_SHORT = (
+    "The search was stopped early, so this is the best plan that it had found, and some "
+    "hand-written styles may be missing. Let it finish for a plan that may be faster."
+)
 
 
 @contextlib.contextmanager
@@ -30,6 +39,25 @@ def _without_collector() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def _ended_by_interrupt(deadline: Deadline) -> Iterator[None]:
+    """A second Ctrl-C interrupts as usual. A handler of the caller's own is left alone."""
+
+    def end(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        deadline.expire()
+
+    is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if not is_usual or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, end)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 @_without_collector()
 def make_plan(
     graph: Graph,
@@ -38,11 +66,17 @@ def make_plan(
     modules: Sequence[str],
     capture_s: float,
     model: str = "",
+    *,
+    interruptible: bool = False,
 ) -> Plan:
-    started = time.monotonic()
+    """If `interruptible`, Ctrl-C ends the search as the time limit does."""
+    started, deadline = time.monotonic(), Deadline(options.time_limit)
     graph = pinned_to_host(graph, options, modules)
-    found = search(graph, cluster, options, modules)
-    setting, limit_bytes = found.saving.setting, found.limit_bytes
+    with _ended_by_interrupt(deadline) if interruptible else contextlib.nullcontext():
+        found = search(graph, cluster, options, modules, deadline)
+    setting, limit_bytes = found.setting, found.limit_bytes
+    warnings = list(advice.warnings(setting, cluster, found.program, limit_bytes))
+    warnings += [_CUT_SHORT] * found.is_cut_short
     reasons = rationale(setting, found.program, cluster)
     return Plan(
         cluster=cluster,
@@ -52,16 +86,11 @@ def make_plan(
         memory_limit_bytes=limit_bytes,
         model_ops=model_ops(graph),
         program=dataclasses.replace(found.program, rationale=reasons),
-        blocks=tuple(tuple(group) for group in found.saving.blocks),
-        baselines=tuple(
-            Baseline(
-                style, p.mesh, p.time_s, p.memory.total_bytes, p.memory.total_bytes <= limit_bytes
-            )
-            for style, p in found.baselines.items()
-        ),
+        blocks=tuple(tuple(group) for group in repeated_blocks(setting.graph)),
+        baselines=found.baselines,
         lower_bound_s=found.lower_bound_s,
         ops_without_rule=tuple(op.name for op in graph.ops if not has_rule(op)),
-        warnings=tuple(advice.warnings(setting, cluster, found.program, limit_bytes)),
+        warnings=tuple(warnings),
         capture_s=capture_s,
         search_s=time.monotonic() - started,
         precision=options.precision,

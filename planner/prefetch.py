@@ -49,7 +49,7 @@ class Prefetch:
         for way, steps in schedule.paths.items():
             if carried(way) in graph.weights and _communicates(schedule, way):
                 place = way.op if isinstance(way, Use) else graph.producer[way]
-                if window.get(place) and not place.on_host and _can_set_out(schedule, way):
+                if window.get(place) and not place.on_host and can_set_out(schedule, way):
                     times_s = [(step.kind not in LOCAL_KINDS, step.time_s) for step in steps]
                     background[way] = times_s.index(max(times_s))
         return Prefetch(schedule, window, background)
@@ -94,7 +94,7 @@ def _communicates(schedule: Schedule, way: Way) -> bool:
     return any(step.kind not in LOCAL_KINDS for step in schedule.paths.get(way, ()))
 
 
-def _can_set_out(schedule: Schedule, way: Way) -> bool:
+def can_set_out(schedule: Schedule, way: Way) -> bool:
     """Whether it carries a parameter, or a cast or the like of one, that no collective precedes."""
     value = carried(way)
     if isinstance(way, Use) and (way.op.target is None or _communicates(schedule, value)):

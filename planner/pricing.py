@@ -69,18 +69,16 @@ class Role:
 
 def roles(graph: Graph, retention: Retention) -> dict[Op, Role]:
     """Each op's role; equal ones are one object."""
-    distinct: dict[Role, Role] = {}
+    distinct: dict[Hashable, Role] = {}
     found = {}
     for op in graph.ops:
         rows = lookups(graph, op) if graph.has_sparse_gradient(op) else None
-        signature = factors_of(op), op.signature
-        tensors = (*op.inputs, *op.outputs) if op.on_host else ()
-        hosted = tuple(value in graph.weights for value in tensors)
-        charged = retention.charged_outputs(op)
-        role = Role(
-            op, signature, graph.runs_backward(op), charged, rows, graph.micro_batches, hosted
-        )
-        found[op] = distinct.setdefault(role, role)
+        hosted = tuple(x in graph.weights for x in (*op.inputs, *op.outputs)) if op.on_host else ()
+        key = op.signature, graph.runs_backward(op), retention.charged_outputs(op), rows, hosted
+        if key not in distinct:
+            signature = factors_of(op), op.signature
+            distinct[key] = Role(op, signature, *key[1:4], graph.micro_batches, hosted)
+        found[op] = distinct[key]
     return found
 
 

@@ -1,189 +1,212 @@
-"""Folds a graph, and states the choice of strategies on one mesh as arrays for the solver."""
+"""States the choice of strategies on one mesh as arrays for the solver, at any prices."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from costmodel.layout import Layout, local_elements
+from costmodel.layout import Layout, can_split
 from costmodel.mesh import Mesh
-from planner.graph import Op, Value
-from planner.pins import Demands
-from planner.plan import ACCUMULATED, AGAIN
-from planner.pricing import price
-from planner.retention import Leg
-from planner.savings import Saving
+from planner.folding import Folded, Need, Wire
+from planner.rules import factors_of
+from planner.schedule import Way
 from planner.setting import Assignment
 from planner.solver import Edge, Problem
 from planner.strategies import Strategy
+from planner.subdimensions import batch_rows
+from planner.tariffs import (
+    BRIEF,
+    END,
+    HOLDS,
+    MOMENTS,
+    TOTALS,
+    TURN,
+    Haul,
+    Terms,
+    move_measures,
+    move_tariff,
+    op_measures,
+    op_tariff,
+)
 
-# Memory here is a sum, which stands in for the peak that `planner.peak` finds. So what lives only
-# briefly counts by a share: as if this many ops' outputs were live at once,
-_LIVE_OPS = 8
-_LARGEST_COPIES = 2  # and the graph's largest tensor had this many temporaries.
+Choices = tuple[int, ...]
+
+_LIVE_OPS = 8  # whose outputs are taken to be live at once
 
 
-@dataclass(frozen=True)
-class Wire:
-    """Tensors that run between the same nodes in the same way."""
+class Link(NamedTuple):
+    """Some ways between two nodes."""
 
-    values: list[Value]
-    producer: int
-    output: int
-    shared_leg: Leg
-    consumers: Counter[tuple[int, int, Leg]]  # node, position among its inputs, and the leg there
+    first: int
+    second: int
+    ways: list[Way]
+    hauls: tuple[Haul, ...]  # at each level
+    measures: np.ndarray
+    barred: np.ndarray  # inf for the pairs that are forbidden, and otherwise 0
 
 
-class Folded:
-    """Ops in the same place of repeated blocks are one node, and take one strategy."""
+class Bill(NamedTuple):
+    """The totals of one choice of strategies: by node, and by link and hold."""
 
-    def __init__(self, saving: Saving, demands: Demands) -> None:
-        self.saving, setting, schedule = saving, saving.setting, saving.schedule
-        graph, parts = setting.graph, setting.parts
-        places = {
-            op: (kind, position)
-            for kind, group in enumerate(saving.blocks)
-            for ops in group.values()
-            for position, op in enumerate(ops)
-        }
-        groups: defaultdict[Hashable, list[Op]] = defaultdict(list)
-        for op in graph.ops:
-            marks = frozenset(parts.batch[op]), frozenset(parts.heads[op])
-            role = saving.roles[op], op in schedule.dropped, op in schedule.repeated
-            groups[places.get(op, op), role, parts.options[op], marks, demands.get(op)].append(op)
-        self.largest = max(
-            (op for op in graph.ops if op.target and not op.is_view),
-            key=lambda op: (op.output.elements * op.output.dtype.itemsize, not op.is_inserted),
-            default=None,
-        )
-        self.nodes = list(groups.values())
-        node_of = {op: node for node, ops in enumerate(self.nodes) for op in ops}
+    nodes: np.ndarray
+    links: np.ndarray
 
-        wires: dict[Hashable, Wire] = {}
-        for value, uses in graph.uses.items():
-            if uses:
-                op = graph.producer[value]
-                consumers = Counter(
-                    (node_of[use.op], use.position, saving.retention.leg_to(use)) for use in uses
-                )
-                start = node_of[op], op.outputs.index(value), saving.retention.shared_leg(value)
-                wire = wires.setdefault((start, *consumers.items()), Wire([], *start, consumers))
-                wire.values.append(value)
-        self.wires = list(wires.values())
+    def totals(self, prices: np.ndarray) -> np.ndarray:
+        """With the holds that are cheapest at these prices."""
+        holds = (self.links @ prices).argmin(axis=1)
+        totals: np.ndarray = self.links[np.arange(len(holds)), holds].sum(axis=0)
+        return totals + self.nodes.sum(axis=0)
 
 
 class Statement:
-    """The solver's problem for some candidates of each node, and the way back from its answer."""
+    """The solver's problem for some candidates of each node, and the way back from its answer.
+
+    A `count` of micro-batches above the graph's own gives a relaxation: see `planner.tariffs`.
+    """
 
     def __init__(
-        self, folded: Folded, mesh: Mesh, candidates: Sequence[Sequence[Strategy]]
+        self, folded: Folded, mesh: Mesh, candidates: Sequence[tuple[Strategy, ...]]
     ) -> None:
-        self._folded, self._mesh, self._candidates = folded, mesh, candidates
-        self._costs: list[np.ndarray] = []
-        self._usages: list[np.ndarray] = []
-        self._edges: list[Edge] = []
-        self._layouts: list[tuple[Wire, list[Layout], int | None]] = []
-        for ops, found in zip(folded.nodes, candidates, strict=True):
-            times_s, sizes = zip(*(self._node(ops, item) for item in found), strict=True)
-            self._costs.append(np.array(times_s))
-            self._usages.append(np.array(sizes, float))
+        self.folded, self.mesh, self._candidates = folded, mesh, candidates
+        self.form, self.links = folded.form, list[Link]()
+        self._sizes = list(map(len, candidates))
+        self._layouts: list[tuple[Wire, frozenset[Layout], tuple[Layout, ...], int | None]] = []
         for wire in folded.wires:
             self._connect(wire)
+        self._starts = np.cumsum([0, *self._sizes])
+        self._nodes = functools.lru_cache(maxsize=6)(self._node_totals)
+        self._invalid = functools.cache(self._invalid_at)
+        self.bill = functools.lru_cache(maxsize=64)(self._bill)
 
-    def problem(self, limit_bytes: float) -> Problem:
-        return Problem(self._costs, self._usages, self._edges, limit_bytes)
+    def problem(self, count: int, level: int, prices: np.ndarray) -> Problem:
+        """Memory counts only by its price."""
+        costs = self._by_node(self._nodes(count, level) @ prices + self._invalid(count))
+        terms = self._terms(count, level)
+        tariff = functools.cache(lambda haul: move_tariff(haul, terms) @ prices)
+        edges = []
+        for first, second, _, hauls, measures, barred in self.links:
+            priced = (tariff(hauls[level]) @ measures).min(axis=0)
+            edges.append(Edge(first, second, barred + priced.reshape(barred.shape)))
+        return Problem(costs, self._by_node(np.zeros(self._starts[-1])), edges, math.inf)
 
-    def assignment(self, choices: Sequence[int]) -> Assignment:
-        assignment = Assignment(self._mesh)
-        for ops, found, choice in zip(self._folded.nodes, self._candidates, choices, strict=False):
+    def limited(self, level: int, prices: np.ndarray, limit_bytes: float) -> Problem:
+        """Memory is limited at its dearest moment, and its prices only choose the holds."""
+        views = np.zeros((TOTALS, 2))
+        views[:, 0] = prices
+        views[[BRIEF, *MOMENTS], 0] = 0
+        moment = max(MOMENTS, key=prices.__getitem__)
+        views[[moment, BRIEF], 1] = 1, moment != END
+        terms, edges = self._terms(self.form.count, level), []
+        for first, second, _, hauls, measures, barred in self.links:
+            tariff = move_tariff(hauls[level], terms)
+            holds = ((tariff @ prices) @ measures).argmin(axis=0)
+            by_hold = measures.T @ (tariff @ views)
+            costs, usages = by_hold[holds, np.arange(len(holds))].T.reshape(2, *barred.shape)
+            edges.append(Edge(first, second, barred + costs, usages.round()))
+        costs, usages = (self._nodes(self.form.count, level) @ views).T
+        return Problem(self._by_node(costs), self._by_node(usages.round()), edges, limit_bytes)
+
+    def least_end_bytes(self) -> float:
+        sizes = self._nodes(self.form.count, 0)[:, END]
+        return float(np.minimum.reduceat(sizes, self._starts[:-1]).sum())
+
+    def assignment(self, choices: Choices) -> Assignment:
+        assignment = Assignment(self.mesh)
+        for ops, found, choice in zip(self.folded.nodes, self._candidates, choices, strict=False):
             assignment.strategies |= dict.fromkeys(ops, found[choice])
-        for wire, layouts, node in self._layouts:
-            assignment.ends |= dict.fromkeys(wire.values, frozenset(layouts))
+        for wire, ends, layouts, node in self._layouts:
+            assignment.ends |= dict.fromkeys(wire.values, ends)
             if node is not None:
                 assignment.shared |= dict.fromkeys(wire.values, layouts[choices[node]])
         return assignment
 
-    def _node(self, ops: Sequence[Op], strategy: Strategy) -> tuple[float, float]:
-        saving, op = self._folded.saving, ops[0]
-        graph, schedule = saving.setting.graph, saving.schedule
-        cost = price(saving.roles[op], strategy, self._mesh, saving.setting.optimizer)
-        time_s = cost.time_s + (cost.repeat_s if op in schedule.repeated else 0.0)
-        size = cost.memory.total_bytes / (len(saving.units) if op in schedule.dropped else 1)
-        if op.target and not op.is_view and not op.on_host:
-            share = min(1, _LIVE_OPS / len(graph.ops))
-            share += _LARGEST_COPIES * (self._folded.largest in ops) / len(ops)
-            elements = local_elements(op.output.shape, strategy.outputs[0], self._mesh.shape)
-            size += share * elements * op.output.dtype.itemsize
-        return len(ops) * time_s, round(len(ops) * size)
+    def _bill(self, choices: Choices, count: int, level: int) -> Bill:
+        terms = self._terms(count, level)
+        links = [
+            measures[:, choices[first] * barred.shape[1] + choices[second]]
+            @ move_tariff(hauls[level], terms)
+            for first, second, _, hauls, measures, barred in self.links
+        ]
+        return Bill(
+            self._nodes(count, level)[self._starts[:-1] + choices],
+            np.reshape(links, (-1, len(HOLDS), TOTALS)),
+        )
+
+    def _by_node(self, flat: np.ndarray) -> list[np.ndarray]:
+        starts = self._starts.tolist()
+        return [
+            flat[start : start + size] for start, size in zip(starts, self._sizes, strict=False)
+        ]
+
+    def _terms(self, count: int, level: int) -> Terms:
+        form, overlap = self.form, self.mesh.cluster.device.overlap
+        units = sum(form.copies[next(iter(unit))] for unit in form.savings[level].units)
+        live_share = min(1, _LIVE_OPS / sum(form.copies.values()))
+        return Terms(count, form.count, overlap, units, live_share)
+
+    def _node_totals(self, count: int, level: int) -> np.ndarray:
+        folded, mesh, terms = self.folded, self.mesh, self._terms(count, level)
+        setting, totals = self.form.setting, np.zeros((self._starts[-1], TOTALS))
+        optimizer, kind = setting.optimizer, mesh.cluster.device.kind
+        nodes = zip(folded.nodes, folded.kin, self._candidates, self._by_node(totals), strict=False)
+        for ops, kin, found, rows in nodes:
+            is_weight = not setting.graph.weights.isdisjoint(ops[0].outputs)
+            for fates, tally in kin:
+                tariff = op_tariff(fates[level], tally, is_weight, terms, optimizer, kind)
+                rows += op_measures(fates[level].role, found, mesh, optimizer) @ tariff
+            if folded.turn and folded.turn in ops:
+                sizes = [folded.turn_bytes(strategy, mesh) for strategy in found]
+                rows[:, TURN] += np.array(sizes) * self.form.count / count
+        return totals
+
+    def _invalid_at(self, count: int) -> np.ndarray:
+        """inf for the strategies that split the batch into more parts than a micro-batch has."""
+        invalid, rows = np.zeros(self._starts[-1]), batch_rows(self.form.graph) or 1
+        if count == self.form.count:
+            return invalid
+        nodes = zip(self.folded.nodes, self._candidates, self._by_node(invalid), strict=False)
+        for (op, *_), found, flags in nodes:
+            sizes, batch = factors_of(op).sizes, self.form.setting.parts.batch[op]
+            names = [x.factor for x in batch if sizes[x.factor] == rows // self.form.count]
+            if names and op in self.folded.learned:
+                flags[_too_fine(found, names[0], self.mesh, rows // count)] = np.inf
+        return invalid
 
     def _connect(self, wire: Wire) -> None:
-        made = [item.outputs[wire.output] for item in self._candidates[wire.producer]]
-        wanted = {
-            (node, position): [item.inputs[position] for item in self._candidates[node]]
-            for node, position, _ in wire.consumers
-        }
-        layouts = sorted(set(made).union(*wanted.values()))
-        add = self._edge_maker(wire, frozenset(layouts))
+        setting, value = self.form.setting, wire.values[0]
         start, shared = wire.producer, None
-        if wire.consumers.total() > 1:
-            shared = len(self._costs)
-            self._costs.append(np.zeros(len(layouts)))
-            self._usages.append(np.zeros(len(layouts)))
-            add(start, made, shared, layouts, wire.shared_leg, 1)
-            start, made = shared, layouts
-        for (node, position, leg), count in wire.consumers.items():
-            add(start, made, node, wanted[node, position], leg, count)
-        self._layouts.append((wire, layouts, shared))
-
-    def _edge_maker(
-        self, wire: Wire, ends: frozenset[Layout]
-    ) -> Callable[[int, list[Layout], int, list[Layout], Leg, int], None]:
-        saving, value = self._folded.saving, wire.values[0]
-        setting = saving.setting
-
-        def add(
-            first: int,
-            sources: list[Layout],
-            second: int,
-            targets: list[Layout],
-            leg: Leg,
-            count: int,
-        ) -> None:
-            count *= len(wire.values)
-            routes = setting.routes(value, leg, self._mesh, ends)
-            times_s = routes.times_s(sources, targets)
-            if setting.stays_put(value):
-                self._edges.append(Edge(first, second, np.where(times_s > 0, np.inf, 0.0)))
-                return
-            before, after = routes.local_bytes(sources)[:, None], routes.local_bytes(targets)
-            shrinking, growing = (
-                _haul(saving, value, leg, count, saving.hold(value, grows=grows), before, after)
-                for grows in (False, True)
+        made = _layouts(self._candidates[start], wire.output, True)
+        wanted = {end: _layouts(self._candidates[end[0]], end[1], False) for end in wire.consumers}
+        ends = frozenset(made).union(*wanted.values())
+        layouts = tuple(sorted(ends))
+        if len(wire.consumers) > 1:
+            shared = len(self._sizes)
+            self._sizes.append(len(layouts))
+        self._layouts.append((wire, ends, layouts, shared))
+        for (end, needs), ways in wire.ways.items() if len(ends) > 1 else ():
+            first, sources = (start, made) if end is None or shared is None else (shared, layouts)
+            second, targets = (end[0], wanted[end]) if end else (len(self._sizes) - 1, layouts)
+            routes = setting.routes(value, needs[0].leg, self.mesh, ends)
+            measures, times_s = move_measures(routes, sources, targets)
+            is_barred = times_s > 0 if setting.stays_put(value) else times_s == np.inf
+            hauls = self._hauls(wire, needs, ways)
+            self.links.append(
+                Link(first, second, ways, hauls, measures, np.where(is_barred, np.inf, 0.0))
             )
-            runs, usages = (
-                np.where(after > before, *pair) for pair in zip(growing, shrinking, strict=True)
-            )
-            sizes = np.round(usages) * (times_s > 0) if usages.any() else None
-            self._edges.append(Edge(first, second, count * runs * times_s, sizes))
 
-        return add
+    def _hauls(self, wire: Wire, needs: Sequence[Need], ways: list[Way]) -> tuple[Haul, ...]:
+        value, tally = wire.values[0], self.folded.tally(ways)
+        is_weight, widening = value in self.form.graph.weights, max(1, 4 // value.dtype.itemsize)
+        return tuple(Haul(is_weight, widening, need, tally) for need in needs)
 
 
-def _haul(
-    saving: Saving, value: Value, leg: Leg, count: int, hold: str, before: Any, after: Any
-) -> tuple[float, Any]:
-    """The multiple of one trip's time that a step takes, and the memory of `count` such ways."""
-    graph = saving.setting.graph
-    runs, is_dropped = graph.micro_batches, value in saving.schedule.dropped
-    gradient = after * leg.backward * (1 + graph.is_narrowed_weight(value))
-    if hold == ACCUMULATED:
-        return 1.0, count * (after + gradient)
-    is_weight = value in graph.weights
-    briefly = (after > before) * gradient * is_weight
-    if hold == AGAIN:
-        at_once = count / len(saving.units) if is_dropped else 1
-        return runs * (1 + leg.keeps_copy / (1 + leg.backward)), at_once * after + briefly
-    freed = before * (leg.frees_original and not is_dropped)
-    return runs, count * leg.keeps_copy * (after - freed) + briefly
+@functools.lru_cache(maxsize=16384)
+def _layouts(found: tuple[Strategy, ...], position: int, is_output: bool) -> tuple[Layout, ...]:
+    return tuple((each.outputs if is_output else each.inputs)[position] for each in found)
+
+
+@functools.lru_cache(maxsize=16384)
+def _too_fine(found: tuple[Strategy, ...], factor: str, mesh: Mesh, rows: int) -> np.ndarray:
+    return np.array([not can_split(rows, 1, mesh.size(x.axes_splitting([factor]))) for x in found])

@@ -1,7 +1,7 @@
 """The search: the fastest plan that fits, beside each hand-written style at its best."""
 
 import dataclasses
-import math
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,18 +9,24 @@ from costmodel.cluster import Cluster
 from costmodel.errors import ShardwrightError
 from costmodel.mesh import Mesh, mesh_shapes
 from planner import advice
+from planner.abridging import Abridged, abridge
 from planner.draw import draw
-from planner.fitting import Fitted, Fitter, Savings
+from planner.fitting import Fitted, Rank
+from planner.forms import Forms
+from planner.frontier import NOTICEABLE, Frontier
 from planner.graph import Graph
 from planner.options import AUTO, MOST_AXES, RANDOM, Options
 from planner.pins import Demands, resolve_pins
-from planner.plan import Program
-from planner.savings import Saving
+from planner.plan import Baseline, Program
+from planner.progress import Progress
+from planner.setting import Setting
 from planner.solver import Deadline
-from planner.spaces import Automatic, Solving, Style
-from planner.styles import BASELINES, divides_batch
+from planner.spaces import Automatic, Pinned, Style
+from planner.styles import BASELINES
+from planner.unfolding import Unfolder, UnlikeTwins
 
-_NOTICEABLE = 1e-6  # a more intricate plan must be faster than a hand-written one by this share
+# In a graph of more ops, a baseline that is slower than the plan keeps its abridged figures.
+_MOST_OPS_FOR_BASELINES = 1500
 _NODE_DEVICES = 8
 _MOST_DEVICES = 1024  # in a cluster that is suggested
 
@@ -29,122 +35,179 @@ _MOST_DEVICES = 1024  # in a cluster that is suggested
 class Outcome:
     """The best program, and each hand-written style's best."""
 
-    saving: Saving
+    setting: Setting
     limit_bytes: int
     program: Program
-    baselines: dict[str, Program]
+    baselines: tuple[Baseline, ...]
     lower_bound_s: float
+    is_cut_short: bool
 
 
-def search(graph: Graph, cluster: Cluster, options: Options, modules: Sequence[str]) -> Outcome:
-    deadline = Deadline(options.time_limit or None)
+def search(
+    graph: Graph, cluster: Cluster, options: Options, modules: Sequence[str], deadline: Deadline
+) -> Outcome:
     options.check_mesh(cluster)
     demands = resolve_pins(graph, options, cluster.devices, modules)
-    limit_bytes = options.memory_bytes or cluster.device.usable_bytes
-    savings = Savings(graph, options)
-    fitter, unpinned = Fitter(savings, cluster, limit_bytes), Solving({}, deadline)
-    baselines = {
-        "+".join(words): fitted
-        for words in BASELINES
-        if (fitted := fitter.best(Style(unpinned, cluster, words), unpinned))
-    }
+    run = functools.partial(_Search, graph, cluster, options, demands, deadline)
+    try:
+        return run(abridge(graph, demands)).outcome()
+    except UnlikeTwins:
+        return run(Abridged(graph, {}, {})).outcome()
 
-    solving = Solving(demands, deadline)
-    chosen: tuple[Saving, Program] | None
-    if options.mode == RANDOM:
-        chosen, solving.lower_bound_s = _at_random(fitter, cluster, options, demands), 0.0
-    else:
-        if options.mode == AUTO:
-            best = _automatic(fitter, solving, cluster, options, baselines, bool(demands))
+
+class _Search:
+    def __init__(
+        self,
+        graph: Graph,
+        cluster: Cluster,
+        options: Options,
+        demands: Demands,
+        deadline: Deadline,
+        abridged: Abridged,
+    ) -> None:
+        self._graph, self._cluster, self._options = graph, cluster, options
+        self._deadline, self._demands = deadline, demands
+        self._limit_bytes = options.memory_bytes or cluster.device.usable_bytes
+        self._forms = Forms(abridged, options)
+        overlaps = cluster.device.overlap > 0
+        self._unpinned = Pinned(self._forms, {}, overlaps)
+        self._pinned = Pinned(self._forms, demands, overlaps) if demands else self._unpinned
+        self._unfolder = Unfolder(graph, self._forms)
+        self._progress = Progress(self._forms.alone(cluster).time_s / cluster.devices)
+        self._styles: dict[str, Fitted] = {}
+        self._seeds: list[Fitted] = []  # the styles that are also plans of the space
+        self._is_cut_short = False
+
+    def outcome(self) -> Outcome:
+        if self._options.mode == RANDOM:
+            (setting, program), bound_s = self._at_random(), 0.0
+            self._search_styles(has_plan=True)
         else:
-            best = _in_style(fitter, solving, cluster, options)
-        chosen = (best.found.saving, best.program) if best else None
-    if chosen is None:
-        blocked = next(
-            (op for op in demands if solving.blocked and op.name == solving.blocked.name), None
-        )
-        raise ShardwrightError(advice.pins_impossible(demands, blocked, options))
-    saving, program = chosen
-    if program.memory.total_bytes > limit_bytes:
-        larger = _smallest_cluster(savings, cluster, limit_bytes) if options.mode == AUTO else None
-        raise ShardwrightError(advice.nothing_fits(program, cluster, options, limit_bytes, larger))
-    programs = {style: fitted.program for style, fitted in baselines.items()}
-    bound_s = min(solving.lower_bound_s, program.time_s)
-    return Outcome(saving, limit_bytes, program, programs, bound_s)
+            frontier = self._automatic() if self._options.mode == AUTO else self._in_style()
+            self._is_cut_short |= frontier.is_cut_short
+            (setting, program), bound_s = self._chosen(frontier.best), frontier.bound_s
+        if program.memory.total_bytes > self._limit_bytes:
+            larger = self._smallest_cluster() if self._options.mode == AUTO else None
+            raise ShardwrightError(
+                advice.nothing_fits(
+                    program, self._cluster, self._options, self._limit_bytes, larger
+                )
+            )
+        baselines = tuple(map(self._baseline, self._styles))
+        bound_s = float(min(bound_s, program.time_s))
+        return Outcome(setting, self._limit_bytes, program, baselines, bound_s, self._is_cut_short)
 
+    def _automatic(self) -> Frontier:
+        shape = self._options.mesh_shape
+        space = Automatic(self._pinned, self._cluster, shape)
+        frontier = Frontier(space, self._limit_bytes, self._deadline, self._tell)
+        self._search_styles(has_plan=False)
+        space.guides += self._styles.values()
+        for seed in self._seeds:
+            frontier.offer(seed)
+        if (best := frontier.search()) and best.fits and not frontier.is_cut_short:
+            space.guides.append(best)
+            finer = space.finer(best.assignment.mesh.shape)
+            frontier.explore(finer, best.form.count, counts_up=False)
+        return frontier
 
-def _automatic(
-    fitter: Fitter,
-    solving: Solving,
-    cluster: Cluster,
-    options: Options,
-    baselines: dict[str, Fitted],
-    is_pinned: bool,
-) -> Fitted | None:
-    shape = options.mesh_shape
-    space = Automatic(solving, cluster, shape)
-    space.guides += (fitted.found for fitted in baselines.values())
-    best = fitter.best(space, solving)
-    if best and best.fits:
-        # Where the fastest plan of all fitted, no limit binds, and the bound covers these too.
-        room = fitter.limit_bytes - best.least_bytes
-        limit = math.inf if best.found.is_unlimited else best.found.memory_bytes + room
-        if finer := space.finer(best.found, limit):
-            fitted = fitter.finish(finer)
-            best = min(best, fitted if fitted.fits else fitter.settle(finer), key=lambda x: x.rank)
-    for seed in () if is_pinned else baselines.values():
-        misfit, size = best.rank if best else (True, math.inf)
-        if shape in (None, seed.program.mesh) and seed.rank < (misfit, size * (1 + _NOTICEABLE)):
-            best = seed
-    return best
+    def _in_style(self) -> Frontier:
+        options, cluster = self._options, self._cluster
+        space = Style(self._pinned, cluster, options.style, options.mesh_shape)
+        if not next(space.tiers()):
+            graph = self._forms.plain.graph
+            raise ShardwrightError(advice.style_impossible(graph, cluster, options, space.meshes))
+        frontier = Frontier(space, self._limit_bytes, self._deadline, self._tell)
+        if (best := frontier.search()) and best.fits:
+            self._search_styles(has_plan=True)
+        return frontier
 
+    def _search_styles(self, *, has_plan: bool) -> None:
+        """Once time is up, they go on only to give a plan that fits."""
+        options = self._options
+        may_seed = options.mode == AUTO and not self._demands
+        for words in BASELINES:
+            if self._deadline.expired() and (has_plan or not may_seed):
+                self._is_cut_short = True
+                return
+            space = Style(self._unpinned, self._cluster, words)
+            frontier = Frontier(space, self._limit_bytes, self._deadline)
+            if fitted := frontier.search():
+                self._styles["+".join(words)] = fitted
+                self._is_cut_short |= frontier.is_cut_short
+                if may_seed and options.mesh_shape in (None, fitted.assignment.mesh.shape):
+                    self._seeds.append(fitted)
+                    has_plan |= fitted.fits
+                    self._progress.tell(fitted, 0.0)
 
-def _in_style(
-    fitter: Fitter, solving: Solving, cluster: Cluster, options: Options
-) -> Fitted | None:
-    space = Style(solving, cluster, options.style, options.mesh_shape)
-    setting = fitter.savings.plain.setting
-    if not any(divides_batch(setting.parts, options.style, mesh.shape) for mesh in space.meshes):
-        raise ShardwrightError(
-            advice.style_impossible(setting.graph, cluster, options, space.meshes)
-        )
-    return fitter.best(space, solving)
+    def _tell(self, frontier: Frontier) -> None:
+        self._progress.tell(frontier.best, frontier.bound_s)
 
+    def _chosen(self, best: Fitted | None) -> tuple[Setting, Program]:
+        """Written out for the whole graph, where a style may turn out to be the better one."""
+        if best is None:
+            raise self._impossible()
+        rank = self._rank(best)
+        for seed in sorted(self._seeds, key=lambda seed: seed.rank):
+            if seed.rank < (rank.is_too_large, rank.size * (1 + NOTICEABLE)) or self._is_small:
+                best, rank = (seed, other) if (other := self._rank(seed)) < rank else (best, rank)
+        return self._unfolder.unfold(best)
 
-def _at_random(
-    fitter: Fitter, cluster: Cluster, options: Options, demands: Demands
-) -> tuple[Saving, Program] | None:
-    every = (s for axes in range(MOST_AXES) for s in mesh_shapes(cluster.devices, axes + 1))
-    shapes = [options.mesh_shape] if options.mesh_shape else every
-    meshes, drawn = [Mesh(cluster, shape) for shape in shapes], []
-    for saving, program in draw(fitter.savings, meshes, demands, options.seed or 0):
-        if program.memory.total_bytes <= fitter.limit_bytes:
-            return saving, program
-        drawn.append((saving, program))
-    return min(drawn, key=lambda pair: pair[1].memory.total_bytes, default=None)
+    def _rank(self, fitted: Fitted) -> Rank:
+        program = self._unfolder.unfold(fitted)[1]
+        return Rank.of(program.time_s, program.memory.total_bytes, self._limit_bytes)
 
+    @property
+    def _is_small(self) -> bool:
+        return len(self._graph.ops) <= _MOST_OPS_FOR_BASELINES
 
-def _smallest_cluster(savings: Savings, cluster: Cluster, limit_bytes: int) -> Cluster | None:
-    """Of the same devices and nodes, with nothing pinned."""
-    floor = Fitter(savings, cluster, limit_bytes).floor(savings.levels[-1])
-    least = floor.stored_bytes * cluster.devices / limit_bytes
-    clusters = [larger for larger in _larger(cluster) if larger.devices >= least]
+    def _baseline(self, style: str) -> Baseline:
+        fitted = self._styles[style]
+        time_s, peak_bytes = fitted.time_s, fitted.peak_bytes
+        if self._is_small or fitted in self._unfolder.unfolded:
+            program = self._unfolder.unfold(fitted)[1]
+            time_s, peak_bytes = program.time_s, program.memory.total_bytes
+        mesh = fitted.assignment.mesh.shape
+        return Baseline(style, mesh, time_s, peak_bytes, peak_bytes <= self._limit_bytes)
 
-    def works(index: int) -> bool:
-        fitter = Fitter(savings, clusters[index], limit_bytes)
-        space = Automatic(Solving({}, Deadline()), clusters[index], None)
-        return fitter.finish(fitter.smallest(space)).fits
+    def _at_random(self) -> tuple[Setting, Program]:
+        cluster, options = self._cluster, self._options
+        every = (s for axes in range(MOST_AXES) for s in mesh_shapes(cluster.devices, axes + 1))
+        shapes = [options.mesh_shape] if options.mesh_shape else every
+        meshes, drawn = [Mesh(cluster, shape) for shape in shapes], []
+        forms = self._forms
+        if forms.abridged.graph is not self._graph:
+            forms = Forms(Abridged(self._graph, {}, {}), options)
+        for setting, program in draw(forms, meshes, self._demands, options.seed or 0):
+            if program.memory.total_bytes <= self._limit_bytes:
+                return setting, program
+            drawn.append((setting, program))
+        if not drawn:
+            raise self._impossible()
+        return min(drawn, key=lambda pair: pair[1].memory.total_bytes)
 
-    # Sizes that nothing divides by can fail above one that works, so the first few go one by one.
-    low, high = -1, 0
-    while high < len(clusters) and not works(high):
-        low, high = high, high + 1 if high < 3 else 4 * high
-    if high >= len(clusters):
-        return None
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if works(middle) else (middle, high)
-    return clusters[high]
+    def _impossible(self) -> ShardwrightError:
+        demands, blocked = self._demands, self._pinned.blocked
+        blocked = next((op for op in demands if blocked and op.name == blocked.name), None)
+        return ShardwrightError(advice.pins_impossible(demands, blocked, self._options))
+
+    def _smallest_cluster(self) -> Cluster | None:
+        """Of the same devices and nodes, with nothing pinned."""
+        least = self._forms.alone(self._cluster).stored_bytes / self._limit_bytes
+        clusters = [larger for larger in _larger(self._cluster) if larger.devices >= least]
+
+        def works(index: int) -> bool:
+            space = Automatic(self._unpinned, clusters[index])
+            return Frontier(space, self._limit_bytes, self._deadline).has_plan_that_fits()
+
+        # Sizes that nothing divides by can fail above one that works, so the first go one by one.
+        low, high = -1, 0
+        while high < len(clusters) and not self._deadline.expired() and not works(high):
+            low, high = high, high + 1 if high < 3 else 4 * high
+        while high < len(clusters) and high - low > 1 and not self._deadline.expired():
+            middle = (low + high) // 2
+            low, high = (low, middle) if works(middle) else (middle, high)
+        return clusters[high] if high < len(clusters) and not self._deadline.expired() else None
 
 
 def _larger(cluster: Cluster) -> Iterator[Cluster]:

@@ -1,22 +1,18 @@
-"""The spaces that the solver searches: one style or all strategies, over the meshes that suit."""
+"""The spaces that are searched: one style or all strategies, over the meshes that suit."""
 
 import functools
 import math
-import sys
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
 
 from costmodel.cluster import Cluster
 from costmodel.layout import Shape
 from costmodel.mesh import Mesh, distinct_meshes, mesh_shapes
-from planner.assemble import unshared_reduction_s
-from planner.graph import Graph, Op
+from planner.fitting import Fitted
+from planner.folding import Folded
+from planner.forms import Forms
+from planner.graph import Op
 from planner.pins import Demands, demands_in, serves_pin
-from planner.problem import Folded, Statement
-from planner.savings import Saving
-from planner.setting import Assignment
-from planner.solver import Deadline, solve
+from planner.problem import Statement
 from planner.strategies import WHOLE, Option, Strategy
 from planner.styles import divides_batch, style_options
 from planner.subdimensions import spread
@@ -24,194 +20,108 @@ from planner.subdimensions import spread
 # On three axes or more, ops keep all their options only while that gives so few strategies.
 _MOST_STRATEGIES = 4000
 _MOST_FINE_MESHES = 3
-_NOTICEABLE = 1e-6  # a later, more intricate plan must be faster by this share
 
 ByAxis = Callable[[Op], Sequence[Sequence[Option]] | None]
 
 
-@dataclass(frozen=True)
-class Found:
-    """The solver's answer on one mesh. Its memory is the solver's sum, not the peak."""
+class Pinned:
+    """The folded graph at each count of micro-batches, under some pins."""
 
-    saving: Saving
-    assignment: Assignment
-    time_s: float
-    memory_bytes: float
-    fits: bool
-    is_unlimited: bool
-    within: Callable[[float], "Found | None"]  # the same problem under another limit
-
-    @property
-    def rank(self) -> tuple[bool, float]:
-        return not self.fits, self.time_s if self.fits else self.memory_bytes
-
-
-class Space(Protocol):
-    def best(self, saving: Saving, limit_bytes: float) -> Found | None:
-        """The fastest within the limit, or else the smallest; None if it has no plan at all."""
-
-
-class Solving:
-    """Solves one mesh at a time under some pins, and notes the least bound that no limit raised."""
-
-    def __init__(self, demands: Demands, deadline: Deadline) -> None:
-        self._demands, self._deadline = demands, deadline
-        self.lower_bound_s = math.inf
-        self.blocked: Op | None = None  # the last op that had no strategy on a mesh
-        self.demands = functools.cache(self._demands_in)
+    def __init__(self, forms: Forms, demands: Demands, overlaps: bool) -> None:
+        self.forms, self.demands, self._overlaps = forms, demands, overlaps
         self.folded = functools.cache(self._folded)
+        self.blocked: Op | None = None  # the last op that had no strategy on a mesh
 
-    def _demands_in(self, graph: Graph) -> Demands:
-        return demands_in(graph, self._demands)
+    def _folded(self, count: int) -> Folded:
+        form = self.forms.at(count)
+        return Folded(form, demands_in(form.graph, self.demands), self._overlaps)
 
-    def _folded(self, saving: Saving) -> Folded:
-        return Folded(saving, self.demands(saving.setting.graph))
 
-    def out_of_time(self) -> bool:
-        return self._deadline.expired()
+class Space:
+    def __init__(self, pinned: Pinned) -> None:
+        self.pinned = pinned
+        self.statement = functools.cache(self._statement)
 
-    def best(
-        self,
-        saving: Saving,
-        limit_bytes: float,
-        problems: Iterable[tuple[Mesh, ByAxis]],
-        best: Found | None = None,
-    ) -> Found | None:
-        for mesh, by_axis in problems:
-            if best and best.fits and self.out_of_time():
-                self.lower_bound_s = 0.0  # some meshes went unseen
-                break
-            cutoff_s = best.time_s if best and best.fits else math.inf
-            if found := self.solve(saving, mesh, by_axis, limit_bytes, cutoff_s):
-                misfit, size = found.rank
-                if best is None or (misfit, size * (1 + _NOTICEABLE)) < best.rank:
-                    best = found
-        return best
+    def tiers(self) -> Iterator[Sequence[Mesh]]:
+        """Its meshes. Those of a later tier are needed only if no earlier one has any plan."""
+        raise NotImplementedError
 
-    def solve(
-        self, saving: Saving, mesh: Mesh, by_axis: ByAxis, limit_bytes: float, cutoff_s: float
-    ) -> Found | None:
-        setting, folded = saving.setting, self.folded(saving)
-        demands = self.demands(setting.graph)
-        candidates: list[Sequence[Strategy]] = []
+    def allows(self, mesh: Mesh, count: int) -> bool:
+        return True
+
+    def _by_axis(self, folded: Folded, mesh: Mesh) -> ByAxis:
+        raise NotImplementedError
+
+    def _statement(self, mesh: Mesh, count: int) -> Statement | None:
+        folded = self.pinned.folded(count)
+        setting, demands, by_axis = folded.form.setting, folded.demands, self._by_axis(folded, mesh)
+        candidates: list[tuple[Strategy, ...]] = []
         for op, *_ in folded.nodes:
-            allowed = by_axis(op)
+            allowed = None if op in demands else by_axis(op)
             found = setting.candidates(op, mesh, demands, allowed)
             if allowed and not found:  # each axis can have its wish, but not all at once
                 found = setting.candidates(op, mesh, demands, [(*o, WHOLE) for o in allowed])
             if not found:
-                self.blocked = op
+                self.pinned.blocked = op
                 return None
             candidates.append(found)
-        # Many savings are tried under a limit, and only the best few are then solved in full.
-        statement, rough = Statement(folded, mesh, candidates), limit_bytes < math.inf
-        return self._answer(saving, statement, cutoff_s, limit_bytes, rough)
-
-    def _answer(
-        self,
-        saving: Saving,
-        statement: Statement,
-        cutoff_s: float,
-        limit_bytes: float,
-        rough: bool = False,
-    ) -> Found | None:
-        problem = statement.problem(limit_bytes)
-        solution = solve(problem, cutoff=cutoff_s, deadline=self._deadline, rough=rough)
-        if solution is None:
-            return None
-        if limit_bytes == math.inf:
-            self.lower_bound_s = min(self.lower_bound_s, solution.lower_bound)
-        assignment = statement.assignment(solution.choices)
-        time_s = solution.cost + unshared_reduction_s(saving.setting, assignment)
-        # With a finite cutoff, the solver doesn't go on to polish a plan that can't fit.
-        within = functools.partial(self._answer, saving, statement, sys.float_info.max)
-        usage, fits = solution.usage, solution.fits
-        return Found(saving, assignment, time_s, usage, fits, limit_bytes == math.inf, within)
-
-    def repriced(self, found: Found, saving: Saving) -> Found:
-        """The same strategies under another saving, for the same graph."""
-        chosen = found.assignment.strategies
-        candidates = [[chosen[ops[0]]] for ops in self.folded(saving).nodes]
-        statement = Statement(self.folded(saving), found.assignment.mesh, candidates)
-        bound_s = self.lower_bound_s
-        answer = self._answer(saving, statement, math.inf, math.inf)
-        self.lower_bound_s = bound_s
-        return answer or found
+        return Statement(folded, mesh, candidates)
 
 
-class Style:
+class Style(Space):
     """A hand-written style: one word for each axis."""
 
     def __init__(
-        self, solving: Solving, cluster: Cluster, words: tuple[str, ...], shape: Shape | None = None
+        self, pinned: Pinned, cluster: Cluster, words: tuple[str, ...], shape: Shape | None = None
     ) -> None:
-        self._solving, self._words = solving, words
+        super().__init__(pinned)
+        self._words = words
         shapes = [shape] if shape else mesh_shapes(cluster.devices, len(words))
         self.meshes = [Mesh(cluster, shape) for shape in shapes]
 
-    def best(self, saving: Saving, limit_bytes: float) -> Found | None:
-        parts, demands = saving.setting.parts, self._solving.demands(saving.setting.graph)
+    def tiers(self) -> Iterator[Sequence[Mesh]]:
+        yield [mesh for mesh in self.meshes if self.allows(mesh, self.pinned.forms.plain.count)]
 
-        def by_axis(mesh: Mesh, op: Op) -> list[tuple[Option, ...]] | None:
-            pairs = zip(self._words, mesh.shape, strict=True)
-            return None if op in demands else [style_options(parts, op, *pair) for pair in pairs]
+    def allows(self, mesh: Mesh, count: int) -> bool:
+        return divides_batch(self.pinned.forms.plain.graph, count, self._words, mesh.shape)
 
-        problems = (
-            (mesh, functools.partial(by_axis, mesh))
-            for mesh in self.meshes
-            if divides_batch(parts, self._words, mesh.shape)
-        )
-        return self._solving.best(saving, limit_bytes, problems)
+    def _by_axis(self, folded: Folded, mesh: Mesh) -> ByAxis:
+        parts, axes = folded.form.setting.parts, list(zip(self._words, mesh.shape, strict=True))
+        return lambda op: [style_options(parts, op, word, size) for word, size in axes]
 
 
-class Automatic:
+class Automatic(Space):
     """Coarse meshes first: what their plans use is what the finer meshes may combine."""
 
-    def __init__(self, solving: Solving, cluster: Cluster, shape: Shape | None) -> None:
-        self._solving, self._cluster, self._shape = solving, cluster, shape
-        self.guides: list[Found] = []
+    def __init__(self, pinned: Pinned, cluster: Cluster, shape: Shape | None = None) -> None:
+        super().__init__(pinned)
+        self._cluster, self._shape = cluster, shape
+        self.guides: list[Fitted] = []
 
-    def best(self, saving: Saving, limit_bytes: float) -> Found | None:
-        """On up to two axes, unless pins or the given mesh need more."""
-        best, axes = None, 0
-        while (axes := axes + 1) <= 2 or (not best and 2**axes <= self._cluster.devices):
-            best = self._on(saving, limit_bytes, self._meshes(axes), best)
-        if best is None and self._shape:  # it has axes of one device
-            best = self._on(saving, limit_bytes, [Mesh(self._cluster, self._shape)], None)
-        return best
+    def tiers(self) -> Iterator[Sequence[Mesh]]:
+        """Up to two axes, unless pins or the given mesh need more."""
+        cluster = self._cluster
+        if self._shape:
+            yield [Mesh(cluster, self._shape)]
+            return
+        yield distinct_meshes(cluster, 1) + distinct_meshes(cluster, 2)
+        for axes in range(3, cluster.devices.bit_length()):
+            yield distinct_meshes(cluster, axes)
 
-    def finer(self, coarse: Found, limit_bytes: float) -> Found | None:
-        """A faster plan on the three-axis meshes that can do most of what this one's can."""
+    def finer(self, coarse: Shape) -> Sequence[Mesh]:
+        """The three-axis meshes that can do most of what this one can."""
 
-        def borders(shape: Sequence[int]) -> set[int]:
+        def borders(shape: Shape) -> set[int]:
             return {math.prod(shape[:axis]) for axis in range(len(shape))}
 
-        shape = coarse.assignment.mesh.shape
-        meshes = sorted(self._meshes(3), key=lambda mesh: len(borders(shape) - borders(mesh.shape)))
-        meshes = [mesh for mesh in meshes if mesh.shape != shape][:_MOST_FINE_MESHES]
-        self.guides.append(coarse)
-        found = self._on(coarse.saving, limit_bytes, meshes, coarse)
-        return None if found is coarse else found
+        meshes = [] if self._shape or len(coarse) > 2 else distinct_meshes(self._cluster, 3)
+        meshes.sort(key=lambda mesh: len(borders(coarse) - borders(mesh.shape)))
+        return meshes[:_MOST_FINE_MESHES]
 
-    def _meshes(self, axes: int) -> list[Mesh]:
-        if self._shape:
-            return [Mesh(self._cluster, self._shape)] * (len(self._shape) == axes)
-        return distinct_meshes(self._cluster, axes)
-
-    def _on(
-        self, saving: Saving, limit_bytes: float, meshes: Sequence[Mesh], best: Found | None
-    ) -> Found | None:
-        if not meshes:
-            return best
-        by_axis = self._promising(saving, len(meshes[0].shape))
-        best = self._solving.best(saving, limit_bytes, ((mesh, by_axis) for mesh in meshes), best)
-        self.guides += filter(None, [best])
-        return best
-
-    def _promising(self, saving: Saving, axes: int) -> ByAxis:
-        graph, options = saving.setting.graph, saving.setting.parts.options
-        demands, nodes = self._solving.demands(graph), self._solving.folded(saving).nodes
-        if axes < 3 or sum(len(options[ops[0]]) ** axes for ops in nodes) <= _MOST_STRATEGIES:
+    def _by_axis(self, folded: Folded, mesh: Mesh) -> ByAxis:
+        form, demands, axes = folded.form, folded.demands, len(mesh.shape)
+        parts, options = form.setting.parts, form.setting.parts.options
+        if axes < 3 or sum(len(options[op]) ** axes for op, *_ in folded.nodes) <= _MOST_STRATEGIES:
             return lambda op: None
         seeds = [
             (op, option)
@@ -219,12 +129,12 @@ class Automatic:
             for option in options[op]
             if option.factor and serves_pin(op, option, demands[op])
         ]
-        for_pins, parts = spread(graph, seeds), saving.setting.parts
-        chosen = [x.assignment.strategies for x in self.guides if x.saving.setting.graph is graph]
+        for_pins = spread(form.graph, seeds)
+        chosen = [guide.assignment.strategies for guide in self.guides if guide.form is form]
 
-        def by_axis(op: Op) -> list[list[Option]] | None:
+        def by_axis(op: Op) -> list[list[Option]]:
             used = {WHOLE, *for_pins[op], *parts.batch[op], *parts.heads[op]}
             used.update(option for picks in chosen for option in picks[op].options)
-            return None if op in demands else [[o for o in options[op] if o in used]] * axes
+            return [[option for option in options[op] if option in used]] * axes
 
         return by_axis

@@ -1,7 +1,7 @@
 """The hand-written styles, as restrictions of the options that the search has."""
 
 from costmodel.layout import Shape
-from planner.graph import Op
+from planner.graph import Graph, Op
 from planner.kinds import INPUT, PARAMETER
 from planner.options import DATA, FSDP, TENSOR
 from planner.rules import factors_of
@@ -11,11 +11,11 @@ from planner.subdimensions import Subdimensions, batch_rows
 BASELINES = ((DATA,), (FSDP,), (TENSOR,), (DATA, FSDP), (DATA, TENSOR), (FSDP, TENSOR))
 
 
-def divides_batch(parts: Subdimensions, style: tuple[str, ...], mesh: Shape) -> bool:
+def divides_batch(graph: Graph, micro_batches: int, style: tuple[str, ...], mesh: Shape) -> bool:
     groups = 1
     for word, size in zip(style, mesh, strict=True):
         groups *= 1 if word == TENSOR else size
-    return (batch_rows(parts.graph) or 1) // parts.graph.micro_batches % groups == 0
+    return (batch_rows(graph) or 1) // micro_batches % groups == 0
 
 
 def style_options(parts: Subdimensions, op: Op, word: str, size: int) -> tuple[Option, ...]:

@@ -1,0 +1,85 @@
+"""A graph at each count of micro-batches that the options allow, with its levels of recompute."""
+
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from costmodel.cluster import Cluster
+from costmodel.mesh import Mesh
+from planner.abridging import Abridged
+from planner.blocks import repeated_blocks
+from planner.graph import Op
+from planner.micro_batches import RowsInteract, split_rows
+from planner.options import CHEAP, FULL, NONE, Options
+from planner.pricing import price
+from planner.savings import Saving, regions
+from planner.setting import Setting
+from planner.subdimensions import batch_rows
+
+MOST_MICRO_BATCHES = 64  # that the search tries by itself
+
+
+class Alone(NamedTuple):
+    """The step on one device with no limit on its memory."""
+
+    time_s: float
+    stored_bytes: float
+
+
+class Form:
+    """The graph at one count. Each op stands for `copies` of the model's."""
+
+    def __init__(self, setting: Setting, copies: Mapping[Op, int], levels: tuple[str, ...]) -> None:
+        self.setting, self.graph, self.copies = setting, setting.graph, copies
+        self.count = self.graph.micro_batches
+        self.blocks = repeated_blocks(self.graph)
+        self.regions = regions(self.graph, self.blocks)
+        spans = [ops for kind in self.regions for ops in kind]
+        self.savings = [Saving(setting, spans, level) for level in levels]  # the richest first
+
+
+class Forms:
+    """Each is built when first asked for."""
+
+    def __init__(self, abridged: Abridged, options: Options) -> None:
+        self.abridged, self._options = abridged, options
+        self._split = functools.cache(functools.partial(split_rows, abridged.graph))
+        self.at = functools.cache(self._form)
+        self.alone = functools.cache(self._alone)
+        self.plain = self.at(options.micro_batches or 1)
+
+    @functools.cached_property
+    def counts(self) -> list[int]:
+        """The batch's divisors, less those that are close to a smaller one."""
+        if self._options.micro_batches:
+            return [self._options.micro_batches]
+        rows, counts = batch_rows(self.abridged.graph) or 1, [1]
+        for count in range(2, min(rows, MOST_MICRO_BATCHES) + 1):
+            if rows % count == 0 and (2 * count >= 3 * counts[-1] or count & (count - 1) == 0):
+                counts.append(count)
+        return [count for count in counts if self._splits(count)]
+
+    def _splits(self, count: int) -> bool:
+        """A model that pairs its rows, say, allows some counts and not others."""
+        try:
+            self._split(count)
+        except RowsInteract:
+            return False
+        return True
+
+    def _alone(self, cluster: Cluster) -> Alone:
+        setting, mesh = self.plain.setting, Mesh.of_one(cluster)
+        time_s = stored_bytes = 0.0
+        for op, copies in self.plain.copies.items():
+            cost = price(
+                setting.roles[op], setting.candidates(op, mesh, {})[0], mesh, setting.optimizer
+            )
+            time_s += copies * cost.time_s
+            stored_bytes += copies * (cost.memory.total_bytes - cost.memory.activation_bytes)
+        return Alone(time_s, stored_bytes)
+
+    def _form(self, count: int) -> Form:
+        graph, options = self._split(count), self._options
+        levels = (options.recompute,) if options.recompute else (NONE, CHEAP, FULL)
+        setting = Setting(graph, options.optimizer, options.alltoall)
+        return Form(setting, self.abridged.copies(graph), levels)

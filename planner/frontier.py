@@ -1,0 +1,179 @@
+"""Searches a space best first, so that work goes only where a better plan may still be.
+
+A cell is one mesh with one count of micro-batches. The one with the lowest bound is refined by a
+round of its relaxation, and once that has settled, its plans are made. All counts of a mesh share
+one statement, and a count is opened only when the one before it runs short of memory.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from costmodel.mesh import Mesh
+from planner.fitting import Fitted
+from planner.relaxation import Relaxation
+from planner.settling import Settler, leanest
+from planner.solver import Deadline
+from planner.spaces import Space
+from planner.tariffs import estimated_bytes
+
+NOTICEABLE = 1e-6  # a later, more intricate plan must be faster by this share
+_WORTHWHILE = 0.002  # the gain that a cell must promise
+_MOST_SHORTFALL = 1.01
+_MOST_SETTLED = 4  # cells, once a plan fits
+_MOST_FRUITLESS = 8  # and while none does
+_MOST_SMALLEST = 2
+_MOST_DOUBT = 1.25  # how far an estimate may put a cell back behind its bound
+
+
+@dataclass(eq=False)
+class _Cell:
+    mesh: Mesh
+    count: int
+    bound_s: float
+    is_followed: bool  # by the next count, or needs no such thing
+
+
+class Frontier:
+    def __init__(
+        self,
+        space: Space,
+        limit_bytes: int,
+        deadline: Deadline,
+        tell: Callable[["Frontier"], None] = lambda _: None,
+    ) -> None:
+        self._space, self._forms = space, space.pinned.forms
+        self._limit_bytes, self._deadline, self._tell = limit_bytes, deadline, tell
+        self.best: Fitted | None = None
+        self.is_cut_short = False
+        self._hopes: dict[Fitted | None, float] = {}
+        self._cells: list[_Cell] = []
+        self._meshes: list[Mesh] = []  # that have any plan
+        self._queue: list[tuple[float, int, Iterator[float]]] = []
+        self._order, self._settled = itertools.count(), 0
+
+    @property
+    def bound_s(self) -> float:
+        return min((cell.bound_s for cell in self._cells), default=math.inf)
+
+    def offer(self, fitted: Fitted | None) -> None:
+        if fitted:
+            misfit, size = fitted.rank
+            if self.best is None or (misfit, size * (1 + NOTICEABLE)) < self.best.rank:
+                self.best = fitted
+
+    def search(self) -> Fitted | None:
+        """The fastest that fits, or else the smallest; None if the space has no plan."""
+        for meshes in self._space.tiers():
+            self.explore(meshes, self._forms.plain.count, counts_up=True)
+            if self._meshes or self._fits():
+                break
+        if not self._fits():
+            for settler in self._smallest():
+                self.offer(settler.smallest())
+                if self._fits():
+                    self.offer(settler.fastest(None, self.bound_s))
+                    break
+        return self.best
+
+    def has_plan_that_fits(self) -> bool:
+        self._meshes = list(next(self._space.tiers()))
+        return any((found := each.smallest()) and found.fits for each in self._smallest())
+
+    def explore(self, meshes: Sequence[Mesh], count: int, *, counts_up: bool) -> None:
+        for mesh in meshes:
+            self._open(_Cell(mesh, count, self._floor_s(mesh), not counts_up), count)
+        self._settled = 0
+        while self._queue and self._goes_on():
+            _, order, work = heapq.heappop(self._queue)
+            if (hope_s := next(work, math.inf)) < math.inf:
+                heapq.heappush(self._queue, (hope_s, order, work))
+            self._tell(self)
+        self._queue.clear()
+
+    def _fits(self) -> bool:
+        return bool(self.best and self.best.fits)
+
+    def _goes_on(self) -> bool:
+        if not self.best or not self.best.fits:
+            return self._settled < _MOST_FRUITLESS
+        # Plans fall a little short of their cells' hopes, so compare hope with hope.
+        time_s = self.best.time_s
+        to_beat_s = min(max(self._hopes.get(self.best, time_s), time_s / _MOST_SHORTFALL), time_s)
+        if self._queue[0][0] >= (1 - _WORTHWHILE) * to_beat_s:
+            return False
+        self.is_cut_short |= self._deadline.expired()
+        return self._settled < _MOST_SETTLED and not self.is_cut_short
+
+    def _open(self, cell: _Cell, priced_count: int) -> None:
+        self._cells.append(cell)
+        # Of meshes that tie, the one with the fewest axes goes first.
+        handicap = 1 + NOTICEABLE * len(cell.mesh.shape)
+        work = (hope_s * handicap for hope_s in self._work(cell, priced_count))
+        heapq.heappush(self._queue, (cell.bound_s, next(self._order), work))
+
+    def _work(self, cell: _Cell, priced_count: int) -> Iterator[float]:
+        """Does one piece at a time, and then yields the best time that the cell may still have."""
+        statement = self._space.statement(cell.mesh, priced_count)
+        if statement is None:
+            cell.bound_s = math.inf
+            return
+        bounding = Relaxation(statement, cell.count, self._limit_bytes)
+        if statement.least_end_bytes() > bounding.limit_bytes:
+            self._meshes.append(cell.mesh)
+            cell.bound_s = math.inf
+            return
+        while not bounding.is_settled:
+            bounding.improve(self._deadline)
+            cell.bound_s = max(cell.bound_s, bounding.bound_s)
+            if bounding.free_bound_s < math.inf and cell.mesh not in self._meshes:
+                self._meshes.append(cell.mesh)
+            if bounding.lacks_memory:
+                self._follow(cell, bounding.free_bound_s)
+            yield cell.bound_s
+
+        guide, totals, hope_s = bounding, bounding.mixed[0].totals, cell.bound_s
+        if bounding.lacks_memory or estimated_bytes(totals).max() > bounding.limit_bytes:
+            self._follow(cell, bounding.free_bound_s)
+            guide = Relaxation(statement, cell.count, self._limit_bytes, estimates=True)
+            guide.start_from(bounding)
+            guide.settle(self._deadline)
+            yield (hope_s := min(max(guide.bound_s, cell.bound_s), _MOST_DOUBT * cell.bound_s))
+
+        if exact := self._space.statement(cell.mesh, cell.count):
+            fitted = Settler(exact, self._limit_bytes, self._deadline).fastest(guide, cell.bound_s)
+            self._hopes[fitted], self._settled = hope_s, self._settled + 1
+            self.offer(fitted)
+            if fitted and not fitted.is_rich:
+                self._follow(cell, bounding.free_bound_s)
+
+    def _follow(self, cell: _Cell, bound_s: float) -> None:
+        if not cell.is_followed:
+            cell.is_followed = True
+            if higher := [count for count in self._counts(cell.mesh) if count > cell.count]:
+                self._open(_Cell(cell.mesh, higher[0], bound_s, False), self._forms.plain.count)
+
+    def _counts(self, mesh: Mesh) -> list[int]:
+        return [count for count in self._forms.counts if self._space.allows(mesh, count)]
+
+    def _floor_s(self, mesh: Mesh) -> float:
+        """One device's time, split perfectly."""
+        return self._forms.alone(mesh.cluster).time_s / mesh.cluster.devices
+
+    def _smallest(self) -> Iterator[Settler]:
+        """With micro-batches, gradients are held all along, so a single one may need less."""
+        sizes: dict[tuple[Mesh, int], float] = {}
+        for mesh in self._meshes:
+            if statement := self._space.statement(mesh, self._forms.plain.count):
+                first, *others = self._counts(mesh)
+                for counts in [first], others[::-1]:
+                    for count in counts:
+                        if found := leanest(statement, count, self._deadline):
+                            sizes[mesh, count] = found[1]
+                            break
+        cells = sorted(sizes, key=lambda cell: (float(f"{sizes[cell]:.3g}"), cell[1]))
+        statements = filter(None, itertools.starmap(self._space.statement, cells))
+        for statement in itertools.islice(statements, _MOST_SMALLEST):
+            yield Settler(statement, self._limit_bytes, self._deadline)

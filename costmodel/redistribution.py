@@ -212,7 +212,7 @@ def _step_kinds(
         )
         blocks_exist &= combine[codes[old][:, None], codes[new]] | ~(changes[old] & changes[new])
     kind = np.where(blocks_exist | (kind != _KINDS.index(ALL_TO_ALL)), kind, _IMPOSSIBLE)
-    return kind, sum(changed << axis for axis, changed in enumerate(changes))
+    return kind, np.sum([changed << axis for axis, changed in enumerate(changes)], axis=0)
 
 
 @functools.lru_cache(maxsize=512)

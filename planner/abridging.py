@@ -41,7 +41,7 @@ class Abridged:
 
     def twins(self, whole: Graph, short: Graph) -> dict[Op, Twin] | None:
         """For the same rewrite of the whole graph and of this one; None if they came out unlike."""
-        by_name, found = {op.name: op for op in short.ops}, {}
+        by_name, found = {op.name: op for op in short.ops}, dict[Op, Twin]()
         for op in reversed(whole.ops):
             if _is_for_rows(op):  # these are numbered, so find it by its user
                 user, position = whole.uses[op.output][0]

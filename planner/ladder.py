@@ -126,7 +126,7 @@ class Ladder:
         for op in graph.ops:
             for value in graph.weights.intersection(op.outputs):
                 leaders.setdefault(families[value], op)
-        related = nx.utils.UnionFind()
+        related: nx.utils.UnionFind[int] = nx.utils.UnionFind()
         for link in self._statement.links:
             if link.hauls[0].is_weight:
                 related.union(*(families[carried(way)] for way in link.ways))

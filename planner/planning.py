@@ -2,14 +2,13 @@
 
 import contextlib
 import dataclasses
-import gc
 import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
 
 from costmodel.cluster import Cluster
-from planner import advice
+from planner import advice, collector
 from planner.adapt import model_ops
 from planner.alternatives import rationale
 from planner.blocks import repeated_blocks
@@ -25,18 +24,6 @@ _CUT_SHORT = (
     "The search was stopped early, so this is the best plan that it had found, and some "
     "hand-written styles may be missing. Let it finish for a plan that may be faster."
 )
-
-
-@contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """The search makes millions of small objects and few cycles; each collection walks them all."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 @contextlib.contextmanager
@@ -58,7 +45,7 @@ def _ended_by_interrupt(deadline: Deadline) -> Iterator[None]:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-@_without_collector()
+@collector.paused()
 def make_plan(
     graph: Graph,
     cluster: Cluster,

@@ -30,5 +30,5 @@ class Progress:
             gap = self._best_s / min(max(bound_s, self._floor_s), self._best_s) - 1
             line = f"best step {format_seconds(self._best_s)}, within {percent(gap)} of the bound"
         if line != self._line:
-            _logger.info("searching: %s", line)
+            _logger.info("Searching: %s", line)
             self._line, self._due = line, time.monotonic() + _EVERY_S

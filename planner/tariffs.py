@@ -41,7 +41,7 @@ _IN_BACKWARD = _UNIT[TURN] + _UNIT[RUSH]
 class Terms(NamedTuple):
     """What tariffs depend on beside the op or the way."""
 
-    count: int  # of micro-batches
+    micro_batches: int
     priced_count: int  # that the graph is written for
     overlap: float
     units: int  # that are recomputed, one at a time
@@ -96,7 +96,7 @@ def op_tariff(
     fate: Fate, tally: Tally, is_weight: bool, terms: Terms, optimizer: str, device_kind: str
 ) -> np.ndarray:
     """`is_weight` if it computes a weight, which every micro-batch then does in full."""
-    role, state, count = fate.role, OPTIMIZERS[optimizer], terms.count
+    role, state, count = fate.role, OPTIMIZERS[optimizer], terms.micro_batches
     scale, total = count / terms.priced_count, tally.total
     runs, share = (scale, 1.0) if is_weight and role.op.target else (1.0, 1 / scale)
     forward, backward = (
@@ -128,7 +128,7 @@ def op_tariff(
     )
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def move_measures(
     routes: Routes, sources: tuple[Layout, ...], targets: tuple[Layout, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -156,14 +156,14 @@ def move_tariff(haul: Haul, terms: Terms) -> np.ndarray:
         again[_SHRINKS, FOREGROUND] = RULED_OUT
     elif not haul.is_weight:
         kept[_GROWS:, FOREGROUND] = RULED_OUT
-    if not haul.is_weight or terms.count == 1:
+    if not haul.is_weight or terms.micro_batches == 1:
         accumulated[_GROWS:, FOREGROUND] = RULED_OUT
     return tariff
 
 
 def _activation_tariff(haul: Haul, terms: Terms, again: np.ndarray, kept: np.ndarray) -> None:
     (leg, is_dropped, _), tally = haul.need, haul.tally
-    share, trips = terms.priced_count / terms.count, tally.total * terms.priced_count
+    share, trips = terms.priced_count / terms.micro_batches, tally.total * terms.priced_count
     again[_FORWARD_S, FOREGROUND] = trips * (1 + leg.keeps_copy)
     again[_BACKWARD_S, FOREGROUND] = kept[_BACKWARD_S, FOREGROUND] = trips
     kept[_FORWARD_S, FOREGROUND] = trips
@@ -174,7 +174,7 @@ def _activation_tariff(haul: Haul, terms: Terms, again: np.ndarray, kept: np.nda
 def _weight_tariff(
     haul: Haul, terms: Terms, again: np.ndarray, kept: np.ndarray, accumulated: np.ndarray
 ) -> None:
-    leg, tally, count = haul.need.leg, haul.tally, terms.count
+    leg, tally, count = haul.need.leg, haul.tally, terms.micro_batches
     first, later, last, earlier = (_traffic(tally, each, terms.overlap) for each in PASSES)
     every_backward = last + (count - 1) * earlier
     again[_FORWARD_S] = first + (count - 1) * later + leg.keeps_copy * every_backward

@@ -23,7 +23,7 @@ from executor.parallel import Parallel
 from executor.parameters import check_constants, check_weights, take_over
 from executor.runner import Runner
 from executor.startup import Startup
-from planner import plan_file
+from planner import limits, plan_file
 from planner.adapt import adapt, as_planned, check_model
 from planner.advice import missing_gradients
 from planner.capture.batch import Batch, LossFunction, as_arguments, read_batch
@@ -43,13 +43,26 @@ def plan(
 
     It needs no GPU, and no weights if the model is on the meta device. The options are `cluster`,
     `mode`, `pins`, `input_splits`, `alltoall`, `optimizer`, `memory`, `mesh`, `time_limit`,
-    `seed`, `precision`, `micro_batches` and `recompute`.
+    `seed`, `precision`, `micro_batches` and `recompute`. Ctrl-C during the search returns the best
+    plan so far.
     """
+    return find_plan(model, batch, loss_fn, options, interruptible=True)
+
+
+def find_plan(
+    model: nn.Module,
+    batch: Any,
+    loss_fn: LossFunction | None,
+    options: dict[str, Any],
+    *,
+    interruptible: bool,
+) -> Plan:
+    """Where training follows, Ctrl-C must stop that too, and not just the search."""
     checked = read_options(options)
     cluster = _cluster(checked)
     captured = _capture(model, batch, loss_fn, checked)
-    _warn(captured.graph)
-    return _search(captured, cluster, checked)
+    _warn(captured.graph, stacklevel=4)
+    return _search(captured, cluster, checked, interruptible=interruptible)
 
 
 def parallelize(
@@ -158,21 +171,30 @@ def _capture(
     return _Captured(variants, example, sized, graph, time.monotonic() - started)
 
 
-def _search(captured: _Captured, cluster: Cluster, options: Options) -> Plan:
+def _search(
+    captured: _Captured, cluster: Cluster, options: Options, *, interruptible: bool = False
+) -> Plan:
     model = captured.variants.subject.model
     modules = [path for path, _ in model.named_modules()]
     return make_plan(
-        captured.graph, cluster, options, modules, captured.time_s, type(model).__name__
+        captured.graph,
+        cluster,
+        options,
+        modules,
+        captured.time_s,
+        type(model).__name__,
+        interruptible=interruptible,
     )
 
 
 def _cluster(options: Options) -> Cluster:
-    return local_cluster() if options.cluster is None else load_cluster(options.cluster)
+    given = options.cluster
+    return limits.check_devices(local_cluster() if given is None else load_cluster(given))
 
 
-def _warn(graph: Graph) -> None:
+def _warn(graph: Graph, stacklevel: int = 3) -> None:
     if message := missing_gradients(graph):
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=stacklevel)
 
 
 def _check_module(model: object) -> None:

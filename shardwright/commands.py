@@ -50,7 +50,8 @@ def run_plan(request: Request) -> Plan:
     cluster = cluster_of(request)
     job = request.spec(cluster).load(weights=False)
     model = build_model(job)
-    return plan_of(request, cluster, job, model, optimizer_of(request, job, model))
+    optimizer = optimizer_of(request, job, model)
+    return plan_of(request, cluster, job, model, optimizer, interruptible=True)
 
 
 def run_verify(request: Request) -> str:
@@ -123,14 +124,21 @@ def optimizer_of(request: Request, job: Job, model: torch.nn.Module) -> str:
 
 
 def plan_of(
-    request: Request, cluster: Cluster, job: Job, model: torch.nn.Module, optimizer: str
+    request: Request,
+    cluster: Cluster,
+    job: Job,
+    model: torch.nn.Module,
+    optimizer: str,
+    *,
+    interruptible: bool = False,
 ) -> Plan:
     if request.plan is not None:
         api.check_plan(request.plan, model, job.batch, job.loss_fn, cluster.devices)
         return request.plan
     messages.say(f"Planning for {cluster.name}")
     options = {**request.options, "cluster": cluster, "optimizer": optimizer}
-    return api.plan(model, job.batch, loss_fn=job.loss_fn, **options)
+    with messages.progress_as_lines():
+        return api.find_plan(model, job.batch, job.loss_fn, options, interruptible=interruptible)
 
 
 def announce(plan: Plan) -> None:

@@ -1,6 +1,7 @@
 """How the command speaks on standard error: progress, warnings and errors, all as plain text."""
 
 import contextlib
+import logging
 import os
 import sys
 import warnings
@@ -35,6 +36,22 @@ def warnings_as_lines(*, shown: bool = True) -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.showwarning = show
         yield
+
+
+@contextlib.contextmanager
+def progress_as_lines() -> Iterator[None]:
+    """Print what the search logs."""
+    logger, handler = logging.getLogger("shardwright.search"), logging.StreamHandler(sys.stderr)
+    level, propagates = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagates
 
 
 @contextlib.contextmanager

@@ -136,7 +136,7 @@ def main() -> int:
         slow, even = ([*train, STEPS, "--cluster", folder / f"{n}.toml"] for n in ("slow", "even"))
         with running([*PYTHON, *slow, "--out", folder / "one"], folder / "one.log") as command:
             command.succeed()
-        crossing = {}
+        crossing: dict[str, float] = {}
         for label, launcher, line in [
             ("--nnodes", by_flags, slow),
             ("torchrun", by_torchrun, slow),

@@ -7,7 +7,6 @@ python examples/lora.py run/model.safetensors adapter
 The last line keeps only what was trained, for `peft.AutoPeftModelForCausalLM.from_pretrained`.
 """
 
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +19,7 @@ from safetensors.torch import load_file
 
 import shardwright
 
-BASE = os.environ.get("LORA_BASE", "distilbert/distilgpt2")
+BASE = "distilbert/distilgpt2"
 ROWS, LENGTH = 4, 32
 
 transformers.logging.set_verbosity_error()

@@ -199,6 +199,16 @@ def encode(value: object, what: str) -> bytes:
     return buffer.getvalue()
 
 
+def plain_part(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what only code can give, such as a function."""
+    kept = {}
+    for key, value in settings.items():
+        with contextlib.suppress(ShardwrightError):
+            encode(value, key)
+            kept[key] = value
+    return kept
+
+
 def _refused_type(error: Exception) -> str:
     named = re.search(r"GLOBAL (\S+)", str(error))
     return f"a {named[1]}" if named else f"something that isn't plain data ({first_line(error)})"

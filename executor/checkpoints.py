@@ -59,22 +59,31 @@ class Live:
 
 def save(folder: Path, live: Live, dropout: Mapping[str, int], extra: object) -> None:
     """Call it on every rank."""
-    pieces: dict[str, Piece] = {}
 
-    def collect() -> dict[str, Any]:
+    def checked() -> dict[str, Any]:
         if not isinstance(extra, Mapping):
             raise ShardwrightError(f"extra is a {type(extra).__name__}. Pass a dict.")
         _walk(dict(extra), "extra", _refuse_split)
         checkpoint_files.encode(dict(extra), "extra")
-        return {
-            "model": _model_values(live, pieces),
-            "optimizer": None if live.optimizer is None else _optimizer_values(live, pieces),
-            "dropout": dict(dropout),
-            "extra": dict(extra),
-        }
+        return {"dropout": dict(dropout), "extra": dict(extra)}
 
-    values = ranks.together(collect)
-    checkpoint_files.write(folder, pieces, values)
+    given = ranks.together(checked)
+    pieces, values = collect(live)
+    checkpoint_files.write(folder, pieces, values | given)
+
+
+def collect(live: Live) -> tuple[dict[str, Piece], dict[str, Any]]:
+    """This rank's pieces of tensors, and all else. It refuses what a checkpoint can't hold."""
+    pieces: dict[str, Piece] = {}
+
+    def values() -> dict[str, Any]:
+        model = _model_values(live, pieces)
+        optimizer = None if live.optimizer is None else _optimizer_values(live, pieces)
+        checkpoint_files.encode(model, "the model's state dict")
+        checkpoint_files.encode(optimizer, "the optimizer's state")
+        return {"model": model, "optimizer": optimizer}
+
+    return pieces, ranks.together(values)
 
 
 def _state(model: nn.Module) -> dict[str, Any]:
@@ -138,7 +147,10 @@ def _optimizer_values(live: Live, pieces: dict[str, Piece]) -> dict[str, Any]:
         if number in state
     }
     shared = {
-        "groups": [{**g, "params": own} for g, own in zip(saved_groups, groups, strict=True)],
+        "groups": [
+            {**checkpoint_files.plain_part(group), "params": own}
+            for group, own in zip(saved_groups, groups, strict=True)
+        ],
         "other_state": {key: value for key, value in state.items() if key not in names},
         "rest": rest,
     }

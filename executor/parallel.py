@@ -124,6 +124,11 @@ def full_gradients(parallel: Parallel) -> dict[str, torch.Tensor | None]:
     }
 
 
+def check_savable(parallel: Parallel, optimizer: torch.optim.Optimizer) -> None:
+    """Raise what `save_checkpoint` would about their state. Call it on every rank."""
+    checkpoints.collect(checkpoints.Live(parallel._model, parallel._runner.stored, optimizer))
+
+
 def finite_parameters(parallel: Parallel) -> set[str]:
     """The names of those of which this rank's part holds no NaN or infinity."""
     return {

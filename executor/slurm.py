@@ -20,8 +20,7 @@ class Step:
 def step() -> Step | None:
     environment = os.environ
     tasks = _number("SLURM_STEP_NUM_TASKS")
-    # In a shell from `srun --pty`, the other tasks aren't running this command.
-    if tasks < 2 or "SLURM_PTY_PORT" in environment:
+    if tasks < 2 or _is_in_shell():
         return None
     listed = environment.get("SLURM_STEP_NODELIST") or environment.get("SLURM_JOB_NODELIST")
     # Two jobs, or two steps of one, may share a node.
@@ -36,8 +35,17 @@ def step() -> Step | None:
 
 def idle_nodes() -> int:
     """The nodes of the allocation, if this process is its script or shell, and no task."""
-    is_task = _number("SLURM_STEP_NUM_TASKS") or "SLURM_PTY_PORT" in os.environ
+    is_task = _number("SLURM_STEP_NUM_TASKS") or _is_in_shell()
     return 0 if is_task else _number("SLURM_JOB_NUM_NODES")
+
+
+def asked_tasks() -> int:
+    return _number("SLURM_NTASKS")
+
+
+def _is_in_shell() -> bool:
+    """One from `srun --pty`, whose other tasks aren't running this command."""
+    return "SLURM_PTY_PORT" in os.environ and any(map(os.isatty, range(3)))
 
 
 def first_host(listed: str) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -42,16 +43,25 @@ def run_export(folder: Path, target: Path, trust_remote_code: bool) -> str:
 
 
 def export(source: Path, target: Path, trust_remote_code: bool) -> None:
+    state, files = whole_state_dict(checkpoint_files.read(source)), source / HF_FOLDER
+    try:
+        write_weights(state, target, files if files.is_dir() else None, trust_remote_code)
+    except ShardwrightError as error:
+        raise ShardwrightError(f"{error}\nThe weights are safe in {source}.") from None
+
+
+def write_weights(
+    state: dict[str, Any], target: Path, files: Path | None = None, trust_remote_code: bool = False
+) -> None:
     """Write into the folder `target`. Each file appears whole, and other files there stay."""
-    state = whole_state_dict(checkpoint_files.read(source))
     try:
         is_new = not target.exists()
         target.parent.mkdir(parents=True, exist_ok=True)
         within = target.parent if is_new else target
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=within) as name:
             (draft := Path(name, "model")).mkdir()
-            if (source / HF_FOLDER).is_dir():
-                _write_transformers(state, source / HF_FOLDER, draft, trust_remote_code)
+            if files:
+                _write_transformers(state, files, draft, trust_remote_code)
             else:
                 _write_plain(state, draft / WEIGHTS_FILE)
             for path in draft.iterdir():
@@ -59,14 +69,12 @@ def export(source: Path, target: Path, trust_remote_code: bool) -> None:
                     path.chmod(draft.stat().st_mode & 0o666)
             if is_new:
                 draft.rename(target)
-            for path in [] if is_new else sorted(draft.rglob("*")):
-                place = target / path.relative_to(draft)
-                place.mkdir(exist_ok=True) if path.is_dir() else os.replace(path, place)
+            else:
+                _merge(draft, target, os.replace)
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise ShardwrightError(
-            f"can't write the weights to {target}: {cause}. They are safe in {source}. Make room, "
-            "or export them to another folder."
+            f"can't write the weights to {target}: {cause}. Make room, or choose another folder."
         ) from None
 
 
@@ -86,4 +94,13 @@ def _write_transformers(
     config = hf_files.load_config(str(files), {}, trust_remote_code)
     hf_files.save_model(hf.outline(config, trust_remote_code), state, draft)
     # The config from before training, whose cache isn't switched off, and the tokenizer.
-    shutil.copytree(files, draft, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    _merge(files, draft, shutil.copyfile)
+
+
+def _merge(source: Path, target: Path, bring: Callable[[Path, Path], object]) -> None:
+    for path in sorted(source.rglob("*")):
+        place = target / path.relative_to(source)
+        if path.is_dir():
+            place.mkdir(exist_ok=True)
+        else:
+            bring(path, place)

@@ -96,8 +96,8 @@ def _piece(file: TextIO, path: Path, place: Place) -> tuple[list[str], Place]:
     limit = -1 if is_json else PIECE_CHARACTERS  # a text may be one endless line
     texts: list[str] = []
     while size < PIECE_CHARACTERS and (line := file.readline(limit)):
-        if not _is_unicode(line) or "\0" in line:
-            raise ShardwrightError(f"{path}, line {number}: not UTF-8 text. Save it as UTF-8.")
+        if not _is_unicode(line):
+            raise ShardwrightError(f"{path}, line {number}: not UTF-8. Save it as UTF-8.")
         if not line.endswith("\n") and _is_at_end(file):
             line += "\n"
         if starts_line:

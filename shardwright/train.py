@@ -17,9 +17,10 @@ import torch
 
 from costmodel.errors import ShardwrightError
 from executor import ranks, signals
+from executor.checkpoint_files import plain_part
 from executor.launch import RunFailed
 from executor.node_check import check_hardware
-from executor.parallel import finite_parameters
+from executor.parallel import check_savable, finite_parameters
 from executor.watchdog import Watchdog
 from planner import plan_file
 from planner.plan import Plan
@@ -99,7 +100,7 @@ def train(training: Training, plan: Plan) -> Progress:
             run.take_steps(recorder, stops, watchdog)
         if run.progress.step == options.steps:
             with _as_failed_run():
-                ranks.on_first(training.write_weights)
+                run.write_weights()
     return run.progress
 
 
@@ -141,12 +142,13 @@ class _Run:
         )
         names = {id(parameter): name for name, parameter in self._parallel.named_parameters()}
         self._settings = [
-            copy.deepcopy({**group, "params": [names[id(held)] for held in group["params"]]})
+            copy.deepcopy(plain_part({**group, "params": [names[id(p)] for p in group["params"]]}))
             for group in self._optimizer.param_groups
         ]
         self._were_finite = finite_parameters(self._parallel)  # a mask may hold -inf by design
         self._batches = Batches(training.text or job.data or (lambda: [job.batch]), spec.seed)
         self._eval_random = seeding.RandomStream()
+        self._can_save: bool | None = None  # known once the optimizer has its state
         self.progress = Progress()
 
     def resume(self, checkpoint: Path) -> None:
@@ -182,6 +184,8 @@ class _Run:
             if self._eval_data and (is_last or is_eval_step):
                 line["eval_loss"] = self._evaluate(watchdog)
             recorder.record(line)
+            if self._can_save is None:
+                self._can_save = self._try_saving()
 
             every = options.checkpoint_every
             is_due = step % every == 0 if every else is_overdue_anywhere
@@ -238,11 +242,30 @@ class _Run:
             warnings.warn("eval_data gave no batches. Return a fresh iterable.", stacklevel=1)
         return total / count if count else math.nan
 
+    def _try_saving(self) -> bool:
+        try:
+            check_savable(self._parallel, self._optimizer)
+        except ShardwrightError as error:
+            if self._options.checkpoint_every or self._options.max_restarts:
+                raise
+            warnings.warn(f"this run can't be resumed: {error}", stacklevel=1)
+            return False
+        return True
+
+    def write_weights(self) -> None:
+        if self._can_save is False:
+            state = self._parallel.full_state_dict(rank0_only=True)
+            ranks.on_first(lambda: export.write_weights(state, self._options.out))
+        else:
+            ranks.on_first(self._training.write_weights)
+
     def _save(self) -> None:
         training, step, out = self._training, self.progress.step, self._options.out
         spoilt = sorted(self._were_finite - finite_parameters(self._parallel))
         if name := next(filter(None, ranks.tell_all(spoilt[0] if spoilt else None)), None):
             raise self._diverged(f"the weight '{name}' isn't finite after step {step}")
+        if not self._can_save:
+            return
         folder = run_folder.checkpoint_path(out, step)
         if self._config is not None:
             files = folder / export.HF_FOLDER

@@ -40,7 +40,7 @@ def run_train(request: Request, options: TrainOptions) -> Ending:
         work = functools.partial(_prepare_and_train, request, options)
         return _launch(work, _ranks_per_node(request, meeting.nodes), options, meeting)
     if _wants_allocation(request, options):
-        _start_on_allocation(options.nodes or slurm.idle_nodes())
+        _start_on_allocation(options)
     if (options.nodes or 1) > 1:
         raise ShardwrightError(
             "--nnodes needs --rdzv-endpoint HOST[:PORT], naming one of the nodes."
@@ -68,10 +68,8 @@ def _train(training: Training, plan: Plan) -> Ending:
     if not progress.stop_signal:
         return _summary(training, progress), 0
     saved = run_folder.checkpoint_path(training.options.out, progress.step)
-    text = (
-        f"Stopped after step {progress.step}, which is saved in {saved}. The same command resumes."
-    )
-    return text, progress.stop_signal
+    kept = f"saved in {saved}. The same command resumes" if saved.exists() else "not saved"
+    return f"Stopped after step {progress.step}, which is {kept}.", progress.stop_signal
 
 
 def _finished(training: Training, progress: Progress) -> Ending:
@@ -189,13 +187,16 @@ def _wants_allocation(request: Request, options: TrainOptions) -> bool:
     return request.devices is None or 0 < torch.cuda.device_count() < request.devices
 
 
-def _start_on_allocation(nodes: int) -> None:
+def _start_on_allocation(options: TrainOptions) -> None:
+    nodes = options.nodes or slurm.idle_nodes()
     if shutil.which("srun") is None:
         raise ShardwrightError(
             f"this Slurm job has {nodes} nodes, and there is no srun to reach them. Add it to the "
             "PATH, or give --nnodes 1."
         )
     tasks = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
+    if options.nodes is None and slurm.asked_tasks() > nodes:
+        tasks = ["--kill-on-bad-exit=1"]  # the job's cores and GPUs may be given out by task
     command = ["srun", *tasks, sys.executable, "-P", "-m", "shardwright", *sys.argv[1:]]
     messages.say(f"Starting on {nodes} nodes with srun")
     os.execvp(command[0], command)

@@ -173,7 +173,8 @@ def _saved_run(training: Training, model: torch.nn.Module) -> Mapping[str, Any] 
             f"the run in {out} has taken {step} steps, and --steps, which counts them all, is "
             f"{steps}. Raise it to go on, or choose another --out."
         )
-    resuming.warn_of_changes(run["recipe"], training.recipe)
+    if step < steps:
+        resuming.warn_of_changes(run["recipe"], training.recipe)
     return run
 
 

@@ -15,6 +15,8 @@ import transformers
 from safetensors.torch import load_file
 from torch.optim import lr_scheduler
 
+import shardwright
+from executor.node_check import check_hardware
 from shardwright import messages, run_folder
 from shardwright.cli import main
 
@@ -49,6 +51,17 @@ rows = torch.utils.data.TensorDataset(X, Y)
 job = shardwright.Job(
     model, job.batch, lambda: torch.utils.data.DataLoader(rows, 16, True), loss_fn=job.loss_fn
 )
+"""
+OPAQUE = """
+import dataclasses, pathlib
+
+def optimizer(parameters, **state):
+    made = torch.optim.SGD([{"params": parameters, "schedule": lambda step: 1}], lr=0.1)
+    made.state[parameters[0]].update(state)
+    return made
+
+with_function = dataclasses.replace(job, optimizer=optimizer)
+job = dataclasses.replace(job, optimizer=lambda held: optimizer(held, log=pathlib.Path()))
 """
 
 
@@ -193,6 +206,36 @@ def test_numbers_that_are_not_finite_and_damaged_files_cost_no_good_checkpoint(r
     assert len(metrics("run", "loss")) == 3
 
 
+def test_an_optimizer_whose_state_is_no_plain_data_still_trains_to_the_end(run):
+    Path("job.py").write_text(JOB + OPAQUE)
+    said = succeeds(run("train job.py:with_function --steps 1 --mode data --out run"))
+    assert "resumed" not in said and saved_steps("run") == [1]
+    said = succeeds(run("train job.py --steps 1 --mode data --out other"))
+    assert "can't be resumed: the optimizer's state holds a pathlib" in said
+    torch.testing.assert_close(*(load_file(f"{out}/model.safetensors") for out in ("run", "other")))
+    assert run("train job.py --steps 1 --mode data --out third --checkpoint-every 9")[0] == 2
+
+
+def test_nodes_that_dont_match_the_plan_or_share_no_folder_are_refused(ranks, tmp_path):
+    def work():
+        rank, batch = torch.distributed.get_rank(), (torch.ones(4, 4), torch.ones(4, 4))
+        options = {"loss_fn": torch.nn.functional.mse_loss, "mode": "data", "cluster": "2x2xH100"}
+        plan = shardwright.plan(torch.nn.Linear(4, 4), batch, **options)
+        with pytest.MonkeyPatch.context() as patch:
+            for nodes, message in [("0001", r"nodes have 3 \+ 1"), ("0101", "consecutive")]:
+                patch.setenv("GROUP_RANK", nodes[rank])
+                with pytest.raises(shardwright.ShardwrightError, match=message):
+                    check_hardware(plan)
+            patch.setenv("GROUP_RANK", "0011"[rank])
+            check_hardware(plan)
+        (own := tmp_path / str(rank // 2)).mkdir(exist_ok=True)
+        with pytest.raises(shardwright.ShardwrightError, match="isn't the same folder on all"):
+            run_folder.check_shared(own)
+
+    ranks(4).run(work)
+    assert list(tmp_path.glob("*/*")) == []
+
+
 def test_a_transformers_model_resumes_in_its_text_and_exports_with_its_last_loss(run):
     sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "vocab_size": 260}
     transformers.GPT2Config(**sizes).save_pretrained("tiny")
@@ -225,3 +268,22 @@ def test_a_transformers_model_resumes_in_its_text_and_exports_with_its_last_loss
 
     shown = EventAccumulator("run/tensorboard").Reload().Scalars("loss")
     assert [event.value for event in shown] == pytest.approx(metrics("run", "loss"))
+
+
+def test_the_lora_example_trains_only_adapters_that_peft_loads(run, monkeypatch):
+    import peft
+
+    config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2, vocab_size=260)
+    (base := transformers.GPT2LMHeadModel(config)).save_pretrained("base")
+    transformers.ByT5Tokenizer(extra_ids=0).save_pretrained("base")
+    for name in ("lora.py", "tiny_gpt.txt"):
+        text = (Path(__file__).parents[2] / "examples" / name).read_text()
+        Path(name).write_text(text.replace("distilbert/distilgpt2", "base"))
+    succeeds(run("train lora.py --steps 2 --lr 0.05 --mode fsdp --out run"))
+
+    monkeypatch.setattr(sys, "argv", ["lora.py", "run/model.safetensors", "adapter"])
+    (held_out,) = runpy.run_path("lora.py", run_name="__main__")["job"].eval_data()
+    tuned = peft.PeftModel.from_pretrained(base, "adapter").eval()
+    assert tuned(**held_out).loss.item() == pytest.approx(metrics("run", "eval_loss")[-1], rel=1e-5)
+    with tuned.disable_adapter():
+        assert tuned(**held_out).loss.item() > metrics("run", "eval_loss")[-1] + 1e-3

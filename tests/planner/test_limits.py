@@ -46,7 +46,7 @@ def test_an_endless_forward_stops_at_the_limit_on_ops(monkeypatch):
 def test_the_limit_on_devices_is_far_above_real_clusters():
     assert limits.check_devices(load_cluster("32768x8xH100")).devices == 16 * 16_384
     with pytest.raises(ShardwrightError, match=r"262,152 devices.*limit is 262,144"):
-        limits.check_devices(load_cluster("32769x8xH100"))
+        plan(Net(never_runs), cluster="32769x8xH100")
 
 
 def test_a_huge_plan_file_is_refused_unread(tmp_path):

@@ -37,9 +37,12 @@ class _UnknownField(Exception):
 
 @paused()
 def to_json(plan: Plan) -> str:
-    body = _encode(plan, {})
-    document = {"format": FORMAT, "checksum": _checksum(body), "plan": body}
-    return json.dumps(document, separators=(",", ":"), check_circular=False) + "\n"
+    # Writing numbers out is the slow part, so it is done once for both the file and the checksum.
+    # JSON escapes control characters in strings, so two of them can stand in for the separators.
+    text = json.dumps(_encode(plan, {}), sort_keys=True, separators=("\0", "\1"))
+    checksum = _hash(text.replace("\0", ", ").replace("\1", ": "))
+    body = text.replace("\0", ",").replace("\1", ":")
+    return f'{{"format":{FORMAT},"checksum":"{checksum}","plan":{body}}}\n'
 
 
 @paused()
@@ -118,7 +121,10 @@ def _read(path: Path) -> bytes:
 
 
 def _checksum(body: Any) -> str:
-    text = json.dumps(body, sort_keys=True, check_circular=False)
+    return _hash(json.dumps(body, sort_keys=True))
+
+
+def _hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 

@@ -196,7 +196,7 @@ class Recorder:
             with torch._C._DisableTorchDispatch():
                 blank = torch.empty(shape, dtype=dtype, device=_META, requires_grad=grad)
             tensor = FakeTensor(self._fakes, blank, torch.device("cpu"))
-            self.track(tensor, self.graph.placeholder("state"))
+            self.track(tensor, self.graph.placeholder("state"), blank)
         return tensor
 
     def node(self, tensor: torch.Tensor) -> fx.Node:
@@ -211,11 +211,11 @@ class Recorder:
         node: fx.Node = known.proxy.node
         return node
 
-    def track(self, tensor: torch.Tensor, node: fx.Node) -> None:
+    def track(self, tensor: torch.Tensor, node: fx.Node, meta: torch.Tensor | None = None) -> None:
+        """`meta` is on the tensor's storage, and keeps its shape whatever is done to the tensor."""
         proxy = fx.Proxy(node, self._tracer)
         self._tracer.tensor_tracker[tensor] = proxy_tensor._ProxyTensor(proxy, None)
-        with unrecorded():
-            node.meta["val"] = _meta(self.like(tensor), on=tensor)
+        node.meta["val"] = _meta(self.like(tensor), on=tensor) if meta is None else meta
 
     def attribute(self, node: fx.Node) -> Any:
         """What a `get_attr` node stands for."""
@@ -261,14 +261,14 @@ class Recorder:
         grad = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         return modes, kernels, grad, torch.get_default_dtype(), torch.is_autocast_enabled("cpu")
 
-    def new_result(self, like: Any) -> torch.Tensor:
-        def make() -> torch.Tensor:
-            return FakeTensor(self._fakes, _meta(like), like[4])
-
+    def new_result(self, like: Any, node: fx.Node) -> torch.Tensor:
+        meta = _meta(like)
+        make = functools.partial(FakeTensor, self._fakes, meta, like[4])
         # From below the hook of `intercept_functions`.
         apply = super(torch.autograd.function._SingleLevelFunction, _Computed).apply
-        with unrecorded():
-            return apply(self._anchor, make) if like[5] else make()
+        result: torch.Tensor = apply(self._anchor, make) if like[5] else make()
+        self.track(result, node, meta)
+        return result
 
     def _dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """The fake mode's own cache takes several times as long for a view."""

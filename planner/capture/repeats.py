@@ -104,18 +104,16 @@ class Repeats:
         origin: dict[str, Any],
     ) -> torch.Tensor:
         recorder, first = self._recorder, precedent.node
-        if precedent.result is _Result.NEW:
-            result = recorder.new_result(precedent.like)
-        elif precedent.result is _Result.VIEW:  # autograd must know, to count and check writes
-            with torch_internals.unrecorded():
-                result = run()
-        else:
-            result = tensors[0]
         swap = dict(zip(precedent.operands, operands, strict=True)).__getitem__
         args, kwargs = fx.map_arg(first.args, swap), fx.map_arg(first.kwargs, swap)
         node = recorder.graph.create_node("call_function", first.target, args, kwargs, "repeat")
         node.meta["custom"] = origin
-        recorder.track(result, node)
+        with torch_internals.unrecorded():
+            if precedent.result is _Result.NEW:
+                return recorder.new_result(precedent.like, node)
+            # A view is really taken: autograd must know of it, to count and check writes.
+            result = run() if precedent.result is _Result.VIEW else tensors[0]
+            recorder.track(result, node)
         return result
 
 

@@ -1,6 +1,6 @@
 """Exact dynamic programming: remove nodes one by one, each leaving a table over its neighbours.
 
-The order depends only on the problem's shape, so it is worked out once for each shape.
+The order depends only on the graph's shape, so it is worked out once for each shape.
 """
 
 import functools
@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from planner.solver.problem import Choices, Edge, Problem
+from planner.solver.graph import Graph, Picks
 
 # Additions that may go into tables over three nodes or more, for each node removed that way.
 WIDE_WORK = 30_000
+MOST_NEIGHBOURS = 16
 # Entries in a temporary array; more would fall out of the cache.
 BLOCK_ENTRIES = 1 << 16
 ALL = slice(None)
@@ -42,13 +43,12 @@ class _Schedule(NamedTuple):
 
 
 class Elimination:
-    """`core` is what can't be removed cheaply; its costs are the original's less `constant`."""
+    """`core` is what can't be removed cheaply, with the same minimum. `kept` names its nodes."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._size = len(problem.costs)
-        pairs = tuple([(edge.first, edge.second) for edge in problem.edges])
-        self._schedule = schedule = _schedule(tuple(map(len, problem.costs)), pairs)
-        self._tables = tables = [*problem.costs, *[edge.costs for edge in problem.edges]]
+    def __init__(self, graph: Graph) -> None:
+        self._schedule = schedule = _schedule(tuple(map(len, graph.costs)), tuple(graph.pairs))
+        self._size, self.kept = len(graph.costs), schedule.kept
+        self._tables = tables = [*graph.costs, *graph.tables]
         for number, index in schedule.views:
             tables[number] = tables[number][index]
         for number in schedule.turned:
@@ -57,8 +57,9 @@ class Elimination:
             terms = [tables[n][spread] for n, spread in zip(step.tables, step.spreads, strict=True)]
             tables.append(_least_sum(terms, step.entries))
 
-        costs = [np.zeros(len(problem.costs[node])) for node in schedule.kept]
-        constants, joined = [], {}
+        costs = [np.zeros(len(graph.costs[node])) for node in schedule.kept]
+        constants: list[Any] = [graph.constant]
+        joined: dict[Any, np.ndarray] = {}
         for number, scope in schedule.left:
             if not scope:
                 constants.append(tables[number])
@@ -66,14 +67,12 @@ class Elimination:
                 costs[scope[0]] += tables[number]
             else:
                 joined[scope] = joined.get(scope, 0.0) + tables[number]
-        self.constant = math.fsum(constants)
-        edges = [Edge(first, second, table) for (first, second), table in joined.items()]
-        self.core = Problem(costs, [np.zeros(len(each)) for each in costs], edges, math.inf)
+        self.core = Graph(costs, list(joined), list(joined.values()), math.fsum(constants))
 
-    def expand(self, picks: Sequence[int]) -> Choices:
+    def expand(self, picks: Picks) -> list[int]:
         """The best choices for all nodes, given those of the core."""
         choices: list[Any] = [0] * self._size
-        for node, pick in zip(self._schedule.kept, picks, strict=True):
+        for node, pick in zip(self.kept, picks, strict=True):
             choices[node] = pick
         tables = self._tables
         for node, numbers, _, pickers, _ in reversed(self._schedule.steps):
@@ -82,7 +81,7 @@ class Elimination:
             for position in range(1, len(numbers)):
                 costs = costs + tables[numbers[position]][pickers[position](choices)]
             choices[node] = int(costs.argmin())
-        return tuple(choices)
+        return choices
 
 
 def _least_sum(terms: list[np.ndarray], entries: int) -> np.ndarray:
@@ -149,41 +148,65 @@ def _order(sizes: Sequence[int], scopes: list[Scope]) -> tuple[list[int], list[i
 
     Those with at most two neighbours always go. The others go only if all of them can.
     """
-    around: dict[int, set[int]] = {node: set() for node, size in enumerate(sizes) if size > 1}
-    for scope in scopes:
-        if len(scope) == 2:
-            around[scope[0]].add(scope[1])
-            around[scope[1]].add(scope[0])
-    order = _remove(around, sizes, 2, math.inf)
-    kept = list(around)
-    order_of_rest = _remove(around, sizes, 16, WIDE_WORK * len(kept))
-    return (order, kept) if around else (order + order_of_rest, [])
+    removal = _Removal(sizes, [scope for scope in scopes if len(scope) == 2])
+    order = removal.cheapest(2, math.inf, math.inf)
+    kept = list(removal.around)
+    rest = removal.cheapest(MOST_NEIGHBOURS, math.inf, WIDE_WORK * len(kept))
+    return (order, kept) if removal.around else (order + rest, [])
 
 
-def _remove(
-    around: dict[int, set[int]], sizes: Sequence[int], most_neighbours: int, budget: float
-) -> list[int]:
-    def work(node: int) -> float:
-        if len(around[node]) > most_neighbours:
-            return math.inf
-        return math.prod([sizes[other] for other in around[node]], start=sizes[node])
+def cutset(sizes: Sequence[int], pairs: Sequence[Scope], weights: np.ndarray) -> list[int]:
+    """Nodes to fix so that all others can be removed: those of the most neighbours times weight."""
+    removal, fixed = _Removal(sizes, pairs), []
+    while True:
+        removal.cheapest(MOST_NEIGHBOURS, WIDE_WORK / 2, math.inf)
+        around = removal.around
+        if not around:
+            return fixed
+        scores = {node: len(others) * weights[node] for node, others in around.items()}
+        for node in heapq.nlargest(1 + len(around) // 50, scores, key=scores.__getitem__):
+            fixed.append(node)
+            for other in around.pop(node):
+                around[other].remove(node)
 
-    works = {node: work(node) for node in around}
-    queue = [(cost, node) for node, cost in works.items() if cost < math.inf]
-    heapq.heapify(queue)
-    order = []
-    while queue:
-        cost, node = heapq.heappop(queue)
-        if node not in around or cost != works[node]:
-            continue
-        if (budget := budget - cost) < 0:
-            break
-        order.append(node)
-        neighbours = around.pop(node)
-        for other in neighbours:
-            around[other] |= neighbours
-            around[other] -= {node, other}
-            works[other] = work(other)
-            if works[other] < math.inf:
-                heapq.heappush(queue, (works[other], other))
-    return order
+
+class _Removal:
+    """The neighbours of the nodes that are left, as removals join them."""
+
+    def __init__(self, sizes: Sequence[int], pairs: Sequence[Scope]) -> None:
+        self._sizes = sizes
+        self.around: dict[int, set[int]] = {n: set() for n, size in enumerate(sizes) if size > 1}
+        for first, second in pairs:
+            self.around[first].add(second)
+            self.around[second].add(first)
+
+    def cheapest(self, most_neighbours: int, most_work: float, budget: float) -> list[int]:
+        """Remove nodes while one is within the limits, and their work in all within the budget."""
+        around, sizes = self.around, self._sizes
+        works: dict[int, float] = {}
+        queue: list[tuple[float, int]] = []
+
+        def consider(node: int) -> None:
+            works[node] = math.inf
+            if len(around[node]) <= most_neighbours:
+                work = math.prod([sizes[other] for other in around[node]], start=sizes[node])
+                if work <= most_work:
+                    works[node] = work
+                    heapq.heappush(queue, (work, node))
+
+        for node in around:
+            consider(node)
+        order = []
+        while queue:
+            work, node = heapq.heappop(queue)
+            if node not in around or work != works[node]:
+                continue
+            if (budget := budget - work) < 0:
+                break
+            order.append(node)
+            neighbours = around.pop(node)
+            for other in neighbours:
+                around[other] |= neighbours
+                around[other] -= {node, other}
+                consider(other)
+        return order

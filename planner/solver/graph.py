@@ -1,139 +1,123 @@
-"""A cost function on a graph, which shrinks in place and remembers how to undo that."""
+"""A cost function on a graph, and the smaller ones that restricting its choices gives."""
 
-import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from planner.solver.problem import Choices, Edge, Problem
+Pair = tuple[int, int]
+Picks = Sequence[int] | np.ndarray
+
+# The leader of a node whose choice is settled.
+FIXED = -1
 
 
-class Removed(NamedTuple):
-    """A node's tables when it left the graph: enough to choose once its neighbours have."""
+class Graph(NamedTuple):
+    """The function `constant + node costs + a table for each pair`; inf forbids.
 
-    node: int
-    costs: np.ndarray
-    tables: dict[int, np.ndarray]
-
-
-class Narrowed(NamedTuple):
-    """The choices that a node kept, as they were numbered before."""
-
-    node: int
-    kept: np.ndarray
-
-
-class Graph:
-    """The function `constant + node costs + edge tables`, with at most one table per pair.
-
-    `tables[a][b]` has a row per choice of `a`, and `tables[b][a]` is its transpose. Arrays are
-    replaced and never written to, because they may be the caller's.
+    Arrays are never written to, because they may be the caller's.
     """
 
-    def __init__(self, problem: Problem) -> None:
-        self.size = len(problem.costs)
-        self.constant = 0.0
-        self.costs = {node: np.asarray(costs, float) for node, costs in enumerate(problem.costs)}
-        self.tables: dict[int, dict[int, np.ndarray]] = {node: {} for node in self.costs}
-        self.history: list[Removed | Narrowed] = []
-        for edge in problem.edges:
-            self.add_table(edge.first, edge.second, edge.costs)
+    costs: Sequence[np.ndarray]
+    pairs: Sequence[Pair]
+    tables: Sequence[np.ndarray]
+    constant: float = 0.0
 
-    def copy(self) -> "Graph":
-        """A graph that can shrink on its own. It shares the arrays."""
-        other = copy.copy(self)
-        other.costs, other.history = dict(self.costs), list(self.history)
-        other.tables = {node: dict(tables) for node, tables in self.tables.items()}
-        return other
-
-    def add_table(self, first: int, second: int, table: np.ndarray) -> None:
-        if first == second:
-            self.costs[first] = self.costs[first] + table.diagonal()
-        elif second in self.tables[first]:
-            self.set_table(first, second, self.tables[first][second] + table)
-        else:
-            self.set_table(first, second, table)
-
-    def set_table(self, first: int, second: int, table: np.ndarray) -> None:
-        self.tables[first][second] = table
-        self.tables[second][first] = table.T
-
-    def pairs(self) -> list[tuple[int, int, np.ndarray]]:
-        """Each table once."""
-        return [
-            (first, second, table)
-            for first, tables in self.tables.items()
-            for second, table in tables.items()
-            if first < second
-        ]
-
-    def remove(self, node: int) -> Removed:
-        """Take a node out. The caller adds what it contributed to what remains."""
-        removed = Removed(node, self.costs.pop(node), self.tables.pop(node))
-        for neighbour in removed.tables:
-            del self.tables[neighbour][node]
-        self.history.append(removed)
-        return removed
-
-    def narrow(self, node: int, keep: np.ndarray) -> None:
-        """Keep the choices that a mask marks. If it marks none, everything is forbidden."""
-        kept = keep.nonzero()[0]
-        if len(kept) == 0:
-            self.constant = math.inf
-        elif len(kept) < len(keep):
-            self.costs[node] = self.costs[node][kept]
-            for neighbour, table in self.tables[node].items():
-                self.set_table(node, neighbour, table[kept])
-            self.history.append(Narrowed(node, kept))
-
-    def drop_unsupported(self) -> None:
-        """Drop choices until each is allowed, and has an allowed partner across every edge."""
-        # For each node to check, the neighbours that may have lost one of its partners.
-        pending = {node: set(tables) for node, tables in self.tables.items()}
-        while pending and self.constant < math.inf:
-            node = next(iter(pending))
-            keep = self.costs[node] < math.inf
-            for neighbour in pending.pop(node):
-                keep &= self.tables[node][neighbour].min(axis=1) < math.inf
-            if not keep.all():
-                self.narrow(node, keep)
-                for neighbour in self.tables[node]:
-                    pending.setdefault(neighbour, set()).add(node)
-
-    def value(self, picks: Mapping[int, int]) -> float:
-        """The function's value at a pick for each remaining node."""
-        terms = [costs[picks[node]] for node, costs in self.costs.items()]
-        terms += [table[picks[first], picks[second]] for first, second, table in self.pairs()]
+    def value(self, picks: Picks) -> float:
+        at = np.asarray(picks).tolist()
+        terms = [costs[pick] for costs, pick in zip(self.costs, at, strict=True)]
+        terms += [table[at[a], at[b]] for (a, b), table in self.edges()]
         return self.constant + math.fsum(terms)
 
-    def expand(self, picks: Mapping[int, int]) -> Choices:
-        """The best choices for the original nodes, given a pick for each remaining one."""
-        choices = dict(picks)
-        for step in reversed(self.history):
-            if isinstance(step, Narrowed):
-                choices[step.node] = int(step.kept[choices[step.node]])
-                continue
-            costs = step.costs
-            for neighbour, table in step.tables.items():
-                costs = costs + table[:, choices[neighbour]]
-            choices[step.node] = int(costs.argmin())
-        return tuple(choices[node] for node in range(self.size))
+    def edges(self) -> "zip[tuple[Pair, np.ndarray]]":
+        return zip(self.pairs, self.tables, strict=True)
 
-    def original_choices(self, node: int) -> np.ndarray:
-        """The numbers that a node's remaining choices had at first."""
-        choices = np.arange(len(self.costs[node]))
-        for step in reversed(self.history):
-            if isinstance(step, Narrowed) and step.node == node:
-                choices = step.kept[choices]
-        return choices
+    def around(self) -> list[dict[int, np.ndarray]]:
+        """Each node's tables by neighbour, with a row for each of its own choices.
 
-    def as_problem(self) -> Problem:
-        """What remains, less the constant, with the nodes renumbered in order."""
-        number = {node: index for index, node in enumerate(self.costs)}
-        costs = list(self.costs.values())
-        edges = [
-            Edge(number[first], number[second], table) for first, second, table in self.pairs()
-        ]
-        return Problem(costs, [np.zeros(len(each)) for each in costs], edges, math.inf)
+        No pair may repeat.
+        """
+        around: list[dict[int, np.ndarray]] = [{} for _ in self.costs]
+        for (first, second), table in self.edges():
+            around[first][second], around[second][first] = table, table.T
+        return around
+
+    def narrowed(self, kept: Sequence[np.ndarray]) -> "Graph":
+        """Each node has only the choices listed for it, in rising order."""
+        tables = []
+        for (first, second), table in self.edges():
+            if len(kept[first]) < len(table):
+                table = table.take(kept[first], 0)
+            if len(kept[second]) < table.shape[1]:
+                table = table.take(kept[second], 1)
+            tables.append(table)
+        costs = [costs[own] for costs, own in zip(self.costs, kept, strict=True)]
+        return self._replace(costs=costs, tables=tables)
+
+    def following(self, leaders: Sequence[int], maps: Sequence[np.ndarray]) -> "Graph":
+        """A graph of leaders: `maps[node]` is the node's choice for each choice of its leader.
+
+        Leaders are numbered from zero. A `FIXED` node's map has one entry. The result has each
+        pair once, with the lower node first.
+        """
+        sums: dict[int, np.ndarray] = {FIXED: np.zeros(1)}
+        constants = [self.constant]
+        joined: dict[Pair, np.ndarray] = {}
+        for leader, own, costs in zip(leaders, maps, self.costs, strict=True):
+            if leader == FIXED:
+                constants.append(costs[own[0]])
+            else:
+                sums[leader] = sums.get(leader, 0.0) + costs[own]
+        for (first, second), table in self.edges():
+            a, b = leaders[first], leaders[second]
+            if a == b == FIXED:
+                constants.append(table[maps[first][0], maps[second][0]])
+            elif a == b or FIXED in (a, b):
+                sums[max(a, b)] = sums[max(a, b)] + table[maps[first], maps[second]]
+            else:
+                table = table.take(maps[first], 0).take(maps[second], 1)
+                pair, table = ((a, b), table) if a < b else ((b, a), table.T)
+                joined[pair] = joined[pair] + table if pair in joined else table
+        vectors = [sums[leader] for leader in range(len(sums) - 1)]
+        return Graph(vectors, list(joined), list(joined.values()), math.fsum(constants))
+
+    def supported(self, masks: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+        """The choices in the masks that have an allowed partner there across every edge.
+
+        None if that leaves a node without any.
+        """
+        masks = list(masks)
+        allowed: list[list[tuple[int, np.ndarray]]] = [[] for _ in masks]
+        for (first, second), table in self.edges():
+            if table.max() == math.inf:
+                allowed[first].append((second, table < math.inf))
+                allowed[second].append((first, (table < math.inf).T))
+        pending = [node for node, own in enumerate(allowed) if own]
+        while pending:
+            changed = set()
+            for node in pending:
+                for neighbour, partners in allowed[node]:
+                    mask = masks[neighbour] & (masks[node] @ partners)
+                    if (mask != masks[neighbour]).any():
+                        masks[neighbour] = mask
+                        changed.add(neighbour)
+            pending = sorted(changed)
+        kept = [mask.nonzero()[0] for mask in masks]
+        return kept if all(map(len, kept)) else None
+
+
+def offsets(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Where each of some arrays starts once they are joined end to end."""
+    sizes = np.asarray(sizes, int)
+    return sizes.cumsum() - sizes
+
+
+def spans(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The ranges `start, ..., start + size - 1`, joined end to end."""
+    return np.repeat(starts - offsets(sizes), sizes) + np.arange(sizes.sum())
+
+
+def joined(arrays: Sequence[np.ndarray], dtype: type = float) -> np.ndarray:
+    """Vectors end to end, even if there are none."""
+    return np.concatenate([np.zeros(0, dtype), *arrays])

@@ -5,14 +5,14 @@ limited by work done, which keeps the answer deterministic.
 """
 
 import math
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from planner.solver.deadline import Deadline
-from planner.solver.problem import Choices, Problem
+from planner.solver.graph import Graph, joined
+from planner.solver.reduction import Part
 
 if TYPE_CHECKING:
     from ortools.sat.python.cp_model import CpModel, CpSolver, IntVar
@@ -21,36 +21,42 @@ if TYPE_CHECKING:
 COEFFICIENT_BITS = 44
 SUM_BITS = 60
 POLL_S = 0.02
+# Few rows of memory ever bind, so they join the model as answers break them, this many at most.
+ROWS_AT_ONCE = 40
 
 
 class Answer(NamedTuple):
-    """The best choices found, if any, and a lower bound on the cost of those within the limit."""
+    """The best picks found, if any, and a lower bound on the cost of those within the limit."""
 
-    choices: Choices | None
+    picks: list[int] | None
     bound: float
 
 
-def size(problem: Problem) -> int:
+def size(part: Part) -> int:
     """The number of variables: one per allowed choice, and one per allowed pair of an edge."""
-    return sum(int(np.count_nonzero(table < math.inf)) for table in _cost_tables(problem))
+    tables = [*part.graph.costs, *part.graph.tables]
+    return sum(int(np.count_nonzero(table < math.inf)) for table in tables)
 
 
-def solve(problem: Problem, *, ceiling: float, work: float, deadline: Deadline) -> Answer:
-    """Look for the cheapest choices within the limit, among those that cost under `ceiling`.
+def solve(
+    part: Part, *, ceiling: float, work: float, deadline: Deadline, plain: bool = False
+) -> Answer:
+    """Look for the cheapest picks within the limit, among those that cost under `ceiling`.
 
     `work` is in CP-SAT's deterministic seconds. Costs and usages are rounded down, so the bound
-    is true, and the caller has to check that the choices fit.
+    is true, and the picks may be over the limit by that rounding. A `plain` solve has CP-SAT's own
+    settings and all cores, for comparisons.
     """
-    tables = _cost_tables(problem)
-    floor = math.fsum(table.min() for table in tables)
-    if floor >= ceiling:
+    graph = part.graph
+    tables = [*graph.costs, *graph.tables]
+    floor = graph.constant + math.fsum(table.min() for table in tables)
+    if floor >= ceiling or (part.memory.room < 0).any():
         return Answer(None, ceiling)
-    allowed = [table - table.min() < ceiling - floor for table in tables]
-    costs, _ = _excesses(tables, allowed)
-    usages, least_usage = _excesses([*problem.usages, *(e.usages for e in problem.edges)], allowed)
-    slack = problem.limit - least_usage
-    if slack < 0:
-        return Answer(None, ceiling)
+    if not tables:
+        return Answer([], floor)
+    excesses = [table - table.min() for table in tables]
+    allowed = [excess < ceiling - floor for excess in excesses]
+    costs = joined([excess[mask] for excess, mask in zip(excesses, allowed, strict=True)])
 
     # Imported here because it is slow, and most problems never get this far.
     from ortools.sat.python import cp_model
@@ -58,42 +64,39 @@ def solve(problem: Problem, *, ceiling: float, work: float, deadline: Deadline) 
     model = cp_model.CpModel()
     variables = [model.new_bool_var("") for _ in costs]
     numbers = _number_entries(allowed)
-    _add_structure(model, problem, variables, numbers)
-    cost_scale = _scale(costs)
-    model.minimize(cp_model.LinearExpr.weighted_sum(variables, _integers(costs, cost_scale)))
-    if slack < usages.sum():
-        scale = _scale(usages)
-        usage = cp_model.LinearExpr.weighted_sum(variables, _integers(usages, scale))
-        model.add(usage <= math.floor(slack * scale))
+    _add_structure(model, graph, variables, numbers)
+    scale = _scale(costs)
+    model.minimize(cp_model.LinearExpr.weighted_sum(variables, _integers(costs, scale)))
 
     solver = cp_model.CpSolver()
-    _configure(solver, work)
-    status = _run(solver, model, deadline)
-    if status == cp_model.INFEASIBLE:
-        return Answer(None, ceiling)
-    assert status != cp_model.MODEL_INVALID, model.validate()
-    if status == cp_model.UNKNOWN:
-        return Answer(None, floor)
-    # The extra entry is what a forbidden choice's number, -1, reads.
-    values = np.array([*solver.response_proto.solution, 0])
-    choices = tuple(int(values[own].argmax()) for own in numbers[: len(problem.costs)])
-    return Answer(choices, min(ceiling, floor + solver.best_objective_bound / cost_scale))
-
-
-def _cost_tables(problem: Problem) -> list[np.ndarray]:
-    return [*problem.costs, *(edge.costs for edge in problem.edges)]
-
-
-def _excesses(
-    tables: Sequence[np.ndarray | None], allowed: list[np.ndarray]
-) -> tuple[np.ndarray, float]:
-    """Each allowed entry less the least of its table, and the sum of those least entries."""
-    entries = [
-        np.zeros(mask.sum()) if table is None else table[mask]
-        for table, mask in zip(tables, allowed, strict=True)
-    ]
-    excesses = np.concatenate([each - each.min() for each in entries])
-    return excesses, math.fsum(each.min() for each in entries)
+    solver.parameters.catch_sigint_signal = False
+    if not plain:
+        _configure(solver, work)
+    memory, bound = part.memory, floor
+    heaviest = [own.argmax() for own in part.by_node(memory.charges(np.ones(len(memory.room))))]
+    rows = [0] if len(memory.room) == 1 else memory.worst_rows(heaviest, ROWS_AT_ONCE)
+    added: set[int] = set()
+    while not deadline.expired():
+        for row in rows:
+            _add_row(model, part, row, variables, numbers)
+        added.update(rows)
+        status = _run(solver, model, deadline)
+        if status == cp_model.INFEASIBLE:
+            return Answer(None, ceiling)
+        assert status != cp_model.MODEL_INVALID, model.validate()
+        if status == cp_model.UNKNOWN:
+            break
+        # The extra entry is what a forbidden choice's number, -1, reads.
+        values = np.array([*solver.response_proto.solution, 0])
+        picks = [int(values[own].argmax()) for own in numbers[: len(graph.costs)]]
+        bound = min(ceiling, max(bound, floor + solver.best_objective_bound / scale))
+        rows = [row for row in memory.worst_rows(picks, ROWS_AT_ONCE) if row not in added]
+        if not rows:
+            return Answer(picks, bound)
+        solver.parameters.max_deterministic_time -= solver.deterministic_time / 2
+        if bound >= ceiling or solver.parameters.max_deterministic_time < work / 8:
+            break
+    return Answer(None, bound)
 
 
 def _number_entries(allowed: list[np.ndarray]) -> list[np.ndarray]:
@@ -106,17 +109,33 @@ def _number_entries(allowed: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _add_structure(
-    model: "CpModel", problem: Problem, variables: "list[IntVar]", numbers: list[np.ndarray]
+    model: "CpModel", graph: Graph, variables: "list[IntVar]", numbers: list[np.ndarray]
 ) -> None:
     """Each node takes one choice, and each edge takes the pair that agrees with its nodes."""
-    nodes = [own.tolist() for own in numbers[: len(problem.costs)]]
+    nodes = [own.tolist() for own in numbers[: len(graph.costs)]]
     for own in nodes:
         model.add_exactly_one([variables[number] for number in own if number >= 0])
-    for edge, pairs in zip(problem.edges, numbers[len(nodes) :], strict=True):
-        for node, rows in ((edge.first, pairs), (edge.second, pairs.T)):
+    for (first, second), pairs in zip(graph.pairs, numbers[len(nodes) :], strict=True):
+        for node, rows in ((first, pairs), (second, pairs.T)):
             for choice, row in zip(nodes[node], rows.tolist(), strict=True):
                 not_chosen = ~variables[choice] if choice >= 0 else True
                 model.add_exactly_one([not_chosen, *(variables[pair] for pair in row if pair >= 0)])
+
+
+def _add_row(
+    model: "CpModel", part: Part, row: int, variables: "list[IntVar]", numbers: list[np.ndarray]
+) -> None:
+    from ortools.sat.python.cp_model import LinearExpr
+
+    memory, count, room = part.memory, len(part.graph.costs), part.memory.room[row]
+    of_pair = dict(zip(part.graph.pairs, numbers[count:], strict=True))
+    users = joined([*numbers[:count], *(of_pair[pair].ravel() for pair in memory.pairs)], int)
+    usages = joined([memory.in_row(row), *(table.ravel() for table in memory.pairs.values())])
+    counted = (users >= 0) & (usages > 0)
+    usages = np.minimum(usages[counted], 2 * room + 1)
+    scale = _scale(np.append(usages, room))
+    used = LinearExpr.weighted_sum([variables[n] for n in users[counted]], _integers(usages, scale))
+    model.add(used <= math.floor(room * scale))
 
 
 def _scale(values: np.ndarray) -> float:
@@ -147,7 +166,6 @@ def _run(solver: "CpSolver", model: "CpModel", deadline: Deadline) -> Any:
 def _configure(solver: "CpSolver", work: float) -> None:
     parameters = solver.parameters
     parameters.num_workers = 1
-    parameters.catch_sigint_signal = False
     parameters.max_deterministic_time = work
     # The linear relaxation is nearly tight, so it gets every row at once. Preprocessing and
     # cutting planes then cost more time than they save.

@@ -1,236 +1,160 @@
-"""Meet the memory limit: put a price on memory, then close the remaining gap with an ILP."""
+"""What choices use of memory over time, as flat arrays."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from planner.solver import ilp
-from planner.solver.deadline import Deadline
-from planner.solver.minimise import Minimum, minimise
-from planner.solver.problem import ROUNDING, Choices, Problem, Solution
-from planner.solver.reduction import Reduction, affordable, priced, promising, usage_as_cost
-
-MOST_PRICES = 30
-# With at most this many ILP variables, a problem is solved over all its choices.
-SMALL_VARIABLES = 2000
-# A larger problem is left once its cost is within this share of the bound.
-CLOSE_ENOUGH = 1e-4
-# An unlimited optimum that doesn't fit is only found to within this share.
-ROUGHLY = 0.02
-# Its ILP takes the choices of the last few assignments. If that leaves a wide gap, a second one
-# takes those of all, and about this many pairs of low reduced cost.
-RECENT_ITERATES = 4
-WIDE_GAP = 0.02
-WIDER_PAIRS = 2000
-# What the ILP may spend on a small problem, and on the restricted part of a larger one.
-SMALL_WORK = 1.0
-RESTRICTED_WORK = 0.1
-# How far a sum of fractional usages can be off, as a share of it; under a byte in 100 terabytes.
-USAGE_ROUNDING = 1e-14
-# The multiple of that by which an ILP stays under the limit once it has overshot.
-CLEARANCE = 1000
+from planner.solver.graph import FIXED, Graph, Pair, Picks, joined, offsets, spans
+from planner.solver.problem import Problem
 
 
-def solve(
-    problem: Problem,
-    *,
-    cutoff: float = math.inf,
-    deadline: Deadline | None = None,
-    rough: bool = False,
-) -> Solution | None:
-    """The cheapest choices found within the limit; None if every assignment is forbidden.
+@dataclass(frozen=True)
+class Memory:
+    """Buffers, each with a usage for every choice of one node, and live over a range of rows.
 
-    If nothing fits, the answer has the least usage, and is the cheapest of those. Once the lower
-    bound reaches `cutoff`, the best assignment at hand is returned, fitting or not. After
-    the deadline, the search only goes on until something fits. With no time limit the answer is
-    deterministic. A `rough` answer is the best that pricing memory finds.
+    A row is a moment at which the limit could break. `room` is what the limit leaves there above
+    the least usages, so each buffer's least usage is zero. Pairs are live in every row.
     """
-    deadline = deadline or Deadline()
-    if problem.limit == math.inf:
-        found = minimise(
-            problem, polish=not rough, enough=lambda found: found.bound >= cutoff, deadline=deadline
+
+    sizes: np.ndarray  # each node's number of choices
+    nodes: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+    usages: np.ndarray  # of all buffers, end to end
+    pairs: dict[Pair, np.ndarray]
+    room: np.ndarray
+    times: np.ndarray  # the first of the problem's own rows that each row stands for
+
+    @staticmethod
+    def of(problem: Problem) -> "Memory":
+        """The problem's memory as stated; `following` brings it into the form above."""
+        count = len(problem.costs)
+        starts, ends, rows = problem.rows()
+        pairs: dict[Pair, np.ndarray] = {}
+        for edge in problem.edges:
+            if edge.usages is not None:
+                pair = edge.first, edge.second
+                pairs[pair] = pairs.get(pair, 0.0) + edge.usages
+        sizes = np.array([len(costs) for costs in problem.costs], int)
+        room = np.full(rows, float(problem.limit))
+        usages = joined(problem.usages)
+        return Memory(sizes, np.arange(count), starts, ends, usages, pairs, room, np.arange(rows))
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """The number of each buffer's usages."""
+        return np.asarray(self.sizes[self.nodes])
+
+    @cached_property
+    def firsts(self) -> np.ndarray:
+        """Where each buffer's usages start."""
+        return offsets(self.counts)
+
+    @cached_property
+    def choices(self) -> np.ndarray:
+        """For each usage, its choice's place among those of all nodes."""
+        return spans(offsets(self.sizes)[self.nodes], self.counts)
+
+    def by_row(self, amounts: np.ndarray) -> np.ndarray:
+        """The sum in each row of an amount for each buffer; exact for whole numbers."""
+        length = len(self.room) + 1
+        steps = np.bincount(self.starts, amounts, length) - np.bincount(self.ends, amounts, length)
+        return np.asarray(steps.cumsum()[:-1], float)
+
+    def excess(self, picks: Picks) -> np.ndarray:
+        """By how much each row is over the limit."""
+        used = self.by_row(self.usages[self.firsts + np.asarray(picks, int)[self.nodes]])
+        paired = sum(table[picks[a], picks[b]] for (a, b), table in self.pairs.items())
+        return np.asarray(used + paired - self.room)
+
+    def worst_rows(self, picks: Picks, most: int) -> list[int]:
+        """Of each of `most` stretches of rows, the one furthest over the limit, if any is."""
+        excess = self.excess(picks)
+        stretches = np.array_split(np.arange(len(excess)), most)
+        worst = [int(rows[excess[rows].argmax()]) for rows in stretches if len(rows)]
+        return [row for row in worst if excess[row] > 0]
+
+    def in_row(self, row: int) -> np.ndarray:
+        """What each choice of each node uses in one row."""
+        is_live = ((self.starts <= row) & (row < self.ends)).repeat(self.counts)
+        return np.asarray(np.bincount(self.choices, is_live * self.usages, self.sizes.sum()), float)
+
+    def charges(self, prices: np.ndarray) -> np.ndarray:
+        """What each choice of each node pays for its buffers, at a price for each row."""
+        before = np.concatenate([[0.0], prices.cumsum()])
+        rates = np.repeat(before[self.ends] - before[self.starts], self.counts)
+        return np.asarray(np.bincount(self.choices, rates * self.usages, self.sizes.sum()), float)
+
+    def prices_from(self, other: "Memory", prices: np.ndarray) -> np.ndarray:
+        """Carry prices over from the rows of a larger or smaller part of the same problem."""
+        if not len(self.room):
+            return np.zeros(0)
+        rows = np.maximum(0, self.times.searchsorted(other.times, side="right") - 1)
+        return np.asarray(np.bincount(rows, prices, len(self.room)), float)
+
+    def affordable(self) -> np.ndarray:
+        """Which choices of all nodes fit if everything else uses the least it can."""
+        mask = np.full(self.sizes.sum(), self.room.min(initial=0.0) >= 0)
+        if len(self.nodes):
+            bounds = np.column_stack([self.starts, self.ends]).ravel()
+            room = np.minimum.reduceat(np.append(self.room, math.inf), bounds)[::2]
+            mask[self.choices[self.usages > np.repeat(room, self.counts)]] = False
+        return mask
+
+    def following(self, leaders: Sequence[int], maps: Sequence[np.ndarray]) -> "Memory":
+        """As `Graph.following`."""
+        lengths, leading = np.array([len(own) for own in maps], int), np.array(leaders, int)
+        counts = lengths[self.nodes]
+        taken = joined(maps, int)[spans(offsets(lengths)[self.nodes], counts)]
+        usages = self.usages[np.repeat(self.firsts, counts) + taken]
+        sizes = np.ones(leading.max(initial=FIXED) + 2, int)  # the last is that of `FIXED`
+        sizes[leading] = lengths
+        moved = replace(self, sizes=sizes, nodes=leading[self.nodes], usages=usages, pairs={})
+        if self.pairs:
+            zeros = [np.zeros(size) for size in self.sizes]
+            graph = Graph(zeros, list(self.pairs), list(self.pairs.values()))
+            moved = moved._with(graph.following(leaders, maps))
+        return replace(moved._tidied(), sizes=sizes[:-1])
+
+    def _with(self, always: Graph) -> "Memory":
+        """With usages that are live in every row."""
+        count = len(always.costs)
+        return Memory(
+            self.sizes,
+            np.append(self.nodes, np.arange(count)),
+            np.append(self.starts, np.zeros(count, int)),
+            np.append(self.ends, np.full(count, len(self.room))),
+            joined([self.usages, *always.costs]),
+            {pair: table - table.min() for pair, table in always.edges() if np.ptp(table)},
+            self.room - math.fsum([always.constant, *(table.min() for table in always.tables)]),
+            self.times,
         )
-        if found.choices is None:
-            return None
-        cost = problem.cost(found.choices)
-        bound = cost if found.bound >= found.to_beat else min(cost, found.bound)
-        return Solution(found.choices, cost, problem.usage(found.choices), True, bound)
-    if not all((costs < math.inf).any() for costs in problem.costs):
-        return None
-    solution = _within_limit(problem, cutoff, deadline, rough)
-    if solution is not None:
-        return solution
-    choices = minimise(usage_as_cost(problem), polish=not rough, deadline=deadline).choices
-    if choices is None:
-        return None
-    least_usage = problem.usage(choices)
-    if least_usage <= problem.limit:
-        # The search above met only an assignment that misses the limit by rounding.
-        bound = minimise(problem, polish=False, deadline=deadline).bound
-        return Solution(choices, problem.cost(choices), least_usage, True, bound)
-    if cutoff == math.inf and not rough:
-        cheapest = _within_limit(replace(problem, limit=least_usage), cutoff, deadline, rough)
-        choices = choices if cheapest is None else cheapest.choices
-    usage = problem.usage(choices)
-    return Solution(choices, problem.cost(choices), usage, False, math.inf)
 
-
-class _Candidate(NamedTuple):
-    """Choices for the reduced problem, with their cost and usage in the original."""
-
-    choices: Choices
-    cost: float
-    usage: float
-
-
-def _within_limit(
-    problem: Problem, cutoff: float, deadline: Deadline, rough: bool
-) -> Solution | None:
-    """As `solve`, but None if nothing fits."""
-    reduction = Reduction(problem, affordable(problem))
-    if reduction.fixed_cost == math.inf:
-        return None
-    return _Search(problem, reduction, cutoff, deadline, rough).run()
-
-
-class _Search:
-    """The assignments seen so far and the best lower bound, for one problem."""
-
-    def __init__(
-        self,
-        original: Problem,
-        reduction: Reduction,
-        cutoff: float,
-        deadline: Deadline,
-        rough: bool,
-    ) -> None:
-        self.original, self.reduction, self.problem = original, reduction, reduction.problem
-        self.cutoff, self.deadline, self.rough = cutoff, deadline, rough
-        self.small = ilp.size(self.problem) <= SMALL_VARIABLES
-        self.seen: list[_Candidate] = []
-        self.bound = -math.inf
-        self.price = 0.0
-        self.rounding_bytes = USAGE_ROUNDING * (abs(original.limit) + abs(reduction.fixed_usage))
-
-    def run(self) -> Solution | None:
-        heavy = self.at_price(0.0, self.cheapest_is_too_heavy)
-        if heavy is None:
-            return None
-        if heavy.usage > self.original.limit and self.bound < self.cutoff:
-            light = self.lightest()
-            if light is None:
-                return None
-            self.search_prices(heavy, light)
-            if not self.finished() and not self.rough:
-                self.close_gap()
-        choices, cost, usage = self.best()
-        fits = usage <= self.original.limit
-        bound = min(self.bound, cost) if fits else self.bound
-        return Solution(self.reduction.expand(choices), cost, usage, fits, bound)
-
-    def record(self, choices: Choices) -> _Candidate:
-        whole = self.reduction.expand(choices)
-        self.seen.append(_Candidate(choices, self.original.cost(whole), self.original.usage(whole)))
-        return self.seen[-1]
-
-    def best(self) -> _Candidate:
-        return min(self.seen, key=lambda each: (max(each.usage, self.original.limit), each.cost))
-
-    def finished(self) -> bool:
-        cost = self.best().cost
-        share = ROUGHLY if self.rough else ROUNDING if self.small else CLOSE_ENOUGH
-        good_enough = cost - share * abs(cost)
-        return self.bound >= min(self.cutoff, good_enough) or self.deadline.expired()
-
-    def at_price(
-        self, price: float, enough: Callable[[Minimum], bool] = lambda _: False
-    ) -> _Candidate | None:
-        """Minimise `cost + price * (usage - limit)`, which bounds the cost of all that fits."""
-        allowance = price * (self.problem.limit + self.rounding_bytes) if price else 0.0
-        # A high price makes the bound a small difference of large sums, so allow for rounding.
-        offset = self.reduction.fixed_cost - allowance - 2 * ROUNDING * abs(allowance)
-        found = minimise(
-            priced(self.problem, price),
-            polish=price == 0 and not self.rough,
-            enough=lambda found: found.bound + offset >= self.cutoff or enough(found),
-            deadline=self.deadline,
+    def _tidied(self) -> "Memory":
+        """Without what no choice changes, and without rows that can't be the first to break."""
+        least = np.minimum.reduceat(self.usages, self.firsts)
+        usages = self.usages - np.repeat(least, self.counts)
+        room = self.room - self.by_row(least * (self.starts < self.ends))
+        # Capped, since one huge usage would spoil the sums of all later rows.
+        most = np.minimum(np.maximum.reduceat(usages, self.firsts), room.max(initial=0.0) * 2 + 1)
+        most *= self.starts < self.ends
+        paired = sum(table.max() for table in self.pairs.values())
+        rows = np.flatnonzero(self.by_row(most) + paired > room)
+        starts, ends = rows.searchsorted(self.starts), rows.searchsorted(self.ends)
+        kept = (most > 0) & (starts < ends)
+        starts, ends = starts[kept], ends[kept]
+        # Neighbouring rows with the same buffers are one.
+        borders = np.unique(np.concatenate([[0, len(rows)], starts, ends]))
+        return Memory(
+            self.sizes,
+            self.nodes[kept],
+            borders.searchsorted(starts),
+            borders.searchsorted(ends),
+            usages[np.repeat(kept, self.counts)],
+            self.pairs if len(rows) else {},
+            np.minimum.reduceat(room[rows], borders[:-1]),
+            self.times[rows[borders[:-1]]],
         )
-        self.bound = max(self.bound, found.bound + offset)
-        return None if found.choices is None else self.record(found.choices)
-
-    def cheapest_is_too_heavy(self, found: Minimum) -> bool:
-        """Whether the limit evidently binds, so that the exact unlimited optimum is of no use."""
-        near = found.value - found.bound <= ROUGHLY * abs(found.value + self.reduction.fixed_cost)
-        return near and self.problem.usage(found.choices or ()) > self.problem.limit
-
-    def lightest(self) -> _Candidate | None:
-        """An assignment of low usage that fits, if any does."""
-        found = minimise(
-            usage_as_cost(self.problem),
-            polish=False,
-            goal=self.problem.limit + self.rounding_bytes,
-            deadline=self.deadline,
-        )
-        light = None if found.choices is None else self.record(found.choices)
-        return light if light is not None and light.usage <= self.original.limit else None
-
-    def search_prices(self, heavy: _Candidate, light: _Candidate) -> None:
-        """Close in on the price at which the best assignments on either side of the limit tie."""
-        for _ in range(MOST_PRICES):
-            if self.finished():
-                return
-            if light.cost <= heavy.cost:
-                # The unlimited optimum was only found roughly, and the true one may fit.
-                self.at_price(0.0)
-                return
-            found = self.beat_both(heavy, light)
-            if found is None:
-                return
-            heavy, light = (heavy, found) if found.usage <= self.original.limit else (found, light)
-
-    def beat_both(self, heavy: _Candidate, light: _Candidate) -> _Candidate | None:
-        """An assignment that is better at the price at which these two tie, if one is found."""
-        self.price = price = (light.cost - heavy.cost) / (heavy.usage - light.usage)
-        tie = self.problem.cost(light.choices) + price * self.problem.usage(light.choices)
-        tolerance = (ROUGHLY / 4 if self.rough else CLOSE_ENOUGH) * abs(heavy.cost)
-
-        def mostly_there(found: Minimum) -> bool:
-            return found.value - found.bound <= max(tolerance, tie - found.value)
-
-        found = self.at_price(price, mostly_there)
-        assert found is not None, "a price forbids nothing"
-        gain = light.cost - found.cost + price * (light.usage - found.usage)
-        return found if gain > max(tolerance, ROUNDING * abs(light.cost)) else None
-
-    def close_gap(self) -> None:
-        """Solve the ILP with the memory row, over all choices or over a few per node."""
-        masks = [np.full(len(costs), self.small) for costs in self.problem.costs]
-        self.solve_ilp(masks, self.seen[-RECENT_ITERATES:])
-        cost = self.best().cost
-        if not self.small and not self.finished() and cost - self.bound > WIDE_GAP * abs(cost):
-            # The optimum may then be far from every assignment that some price makes the best.
-            self.solve_ilp(promising(priced(self.problem, self.price), WIDER_PAIRS), self.seen)
-
-    def solve_ilp(self, keep: list[np.ndarray], candidates: list[_Candidate]) -> None:
-        """Search the choices that the masks keep, and those that the candidates use."""
-        for candidate in [*candidates, self.best()]:
-            for mask, choice in zip(keep, candidate.choices, strict=True):
-                mask[choice] = True
-        part = Reduction(self.problem, keep)
-        fixed_cost = self.reduction.fixed_cost + part.fixed_cost
-        ceiling = min(self.best().cost, self.cutoff) - fixed_cost
-        work = SMALL_WORK if self.small else RESTRICTED_WORK
-        # The first try admits all that fits, so its bound is true. The ILP rounds usages down,
-        # and if its answer is over the limit by that rounding, the second try keeps clear.
-        for margin in (self.rounding_bytes, -CLEARANCE * self.rounding_bytes):
-            problem = replace(part.problem, limit=part.problem.limit + margin)
-            answer = ilp.solve(problem, ceiling=ceiling, work=work, deadline=self.deadline)
-            if self.small and margin >= 0:
-                self.bound = max(self.bound, fixed_cost + answer.bound)
-            if answer.choices is None:
-                return
-            if self.record(part.expand(answer.choices)).usage <= self.original.limit:
-                return

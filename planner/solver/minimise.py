@@ -1,160 +1,77 @@
-"""Minimise cost with no memory limit: elimination, then dual ascent, then an ILP for the rest."""
+"""Minimise cost with no memory limit: eliminate, rule out choices by their bounds, and repeat."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from planner.solver import dual, ilp
+from planner.solver import dual
 from planner.solver.buckets import Elimination
 from planner.solver.deadline import Deadline
-from planner.solver.elimination import eliminate
-from planner.solver.graph import Graph
-from planner.solver.problem import ROUNDING, Choices, Problem
+from planner.solver.graph import Graph, Picks, joined
+from planner.solver.problem import ROUNDING
 
 SWEEPS_PER_ROUND = 3
 MOST_ROUNDS = 12
 # A round that closes less than this share of the gap has stalled.
 LEAST_PROGRESS = 0.05
-MOST_ILP_PAIRS = 2000
-ILP_WORK = 0.5
 
 
-@dataclass
-class Minimum:
+class Minimum(NamedTuple):
     """The best assignment found, if any, and a lower bound on all of them."""
 
-    choices: Choices | None = None
-    value: float = math.inf
-    bound: float = -math.inf
-
-    def offer(self, graph: Graph, picks: Mapping[int, int]) -> None:
-        value = graph.value(picks)
-        if value < self.value:
-            self.choices, self.value = graph.expand(picks), value
-
-    def raise_bound(self, bound: float) -> None:
-        """Take a bound that holds for all assignments better than the best found."""
-        self.bound = min(self.value, max(self.bound, bound))
+    picks: Picks | None
+    value: float
+    bound: float
 
     @property
-    def to_beat(self) -> float:
-        """The value under which an assignment is better by more than rounding."""
-        return self.value - ROUNDING * abs(self.value) if self.value < math.inf else math.inf
+    def is_proven(self) -> bool:
+        return self.bound >= self.value
 
 
-def minimise(
-    problem: Problem,
-    *,
-    polish: bool,
-    enough: Callable[[Minimum], bool] = lambda _: False,
-    goal: float = math.inf,
-    deadline: Deadline,
-) -> Minimum:
-    """Minimise the problem's cost, ignoring usage.
+def minimise(graph: Graph, deadline: Deadline, cutoff: float = math.inf) -> Minimum:
+    """Exact on narrow graphs. On others it stops once it stalls, or the bound reaches `cutoff`."""
+    picks: Picks | None = None
+    value, bound = math.inf, -math.inf
+    steps: list[Elimination | list[np.ndarray]] = []
 
-    Whatever it takes, this finds an allowed assignment that costs at most `goal`, or proves that
-    there is none, and returns no assignment only if all are forbidden. Beyond that it stops at
-    the deadline, or once it has done `enough`, and tries an ILP only if `polish` is set.
-    """
-    kept = (
-        [np.flatnonzero(costs < math.inf) for costs in problem.costs] if _forbids(problem) else []
-    )
-    if not all(map(len, kept)):
-        return Minimum(bound=math.inf)
-    elimination = Elimination(problem.narrowed(kept) if kept else problem)
-    constant = elimination.constant
+    def offer(found: Picks, cost: float) -> None:
+        nonlocal picks, value
+        if cost < value:
+            for step in reversed(steps):
+                if isinstance(step, Elimination):
+                    found = step.expand(found)
+                else:
+                    found = [int(own[pick]) for own, pick in zip(step, found, strict=True)]
+            picks, value = found, cost
 
-    def whole(part: Minimum) -> Minimum:
-        if part.choices is None or constant == math.inf:
-            return Minimum(bound=part.bound + constant)
-        choices = elimination.expand(part.choices)
-        if kept:
-            choices = tuple([int(own[pick]) for own, pick in zip(kept, choices, strict=True)])
-        return Minimum(choices, part.value + constant, part.bound + constant)
-
-    if not elimination.core.costs or constant == math.inf:
-        return whole(Minimum((), 0.0, 0.0))
-    return whole(
-        _minimise_core(
-            elimination.core, polish, lambda part: enough(whole(part)), goal - constant, deadline
-        )
-    )
-
-
-def _forbids(problem: Problem) -> bool:
-    return bool(problem.costs) and bool(np.concatenate(problem.costs).max() == math.inf)
-
-
-def _minimise_core(
-    problem: Problem,
-    polish: bool,
-    enough: Callable[[Minimum], bool],
-    goal: float,
-    deadline: Deadline,
-) -> Minimum:
-    graph, best = Graph(problem), Minimum()
-
-    def settled() -> bool:
-        return best.choices is not None and (best.value <= goal or best.bound > goal)
-
-    def finished() -> bool:
-        if best.bound >= best.to_beat:
-            return True
-        return settled() and (deadline.expired() or enough(best))
-
-    for round_number in range(MOST_ROUNDS):
-        gap = best.value - best.bound
-        if round_number:
-            dual.prune(graph, best.to_beat - graph.constant)
-            if graph.constant < math.inf:
-                rest = Elimination(graph.as_problem())
-                if not rest.core.costs:
-                    best.offer(graph, dict(zip(graph.costs, rest.expand(()), strict=True)))
-                    best.bound = best.value
-                    return best
-        _tighten(graph, best)
-        best.raise_bound(graph.constant)
-        if finished():
-            return best
-        if best.value - best.bound > (1 - LEAST_PROGRESS) * gap:
+    if joined(graph.costs).max(initial=0.0) == math.inf:
+        allowed = [np.flatnonzero(costs < math.inf) for costs in graph.costs]
+        if not all(map(len, allowed)):
+            return Minimum(None, math.inf, math.inf)
+        steps.append(allowed)
+        graph = graph.narrowed(allowed)
+    for _ in range(MOST_ROUNDS):
+        gap = value - bound
+        steps.append(elimination := Elimination(graph))
+        graph = elimination.core
+        if not graph.costs:
+            offer((), graph.constant)
+            return Minimum(picks, value, value)
+        kept = graph.supported([costs < math.inf for costs in graph.costs])
+        if kept is None or graph.constant == math.inf:
+            return Minimum(picks, value, value)
+        steps.append(kept)
+        graph = graph.narrowed(kept)
+        reduced, guess = dual.ascend(graph, SWEEPS_PER_ROUND)
+        offer(guess, graph.value(guess))
+        bound = max(bound, reduced.constant)
+        lead = value - ROUNDING * abs(value) - reduced.constant if picks else math.inf
+        kept = [np.flatnonzero(excess < lead) for excess in dual.excesses(reduced)]
+        if not all(map(len, kept)):
+            return Minimum(picks, value, value)
+        if bound >= cutoff or deadline.expired() or value - bound > (1 - LEAST_PROGRESS) * gap:
             break
-    if polish:
-        _solve_core(graph.copy(), best, MOST_ILP_PAIRS, ILP_WORK, deadline)
-    if not finished() and not settled():
-        _solve_core(graph, best, math.inf, math.inf, Deadline())
-    return best
-
-
-def _shrink(graph: Graph) -> None:
-    """Eliminate and drop choices until neither helps."""
-    eliminate(graph)
-    while graph.costs and graph.constant < math.inf:
-        steps = len(graph.history)
-        graph.drop_unsupported()
-        if len(graph.history) == steps:
-            return
-        eliminate(graph)
-
-
-def _tighten(graph: Graph, best: Minimum) -> None:
-    _shrink(graph)
-    if graph.constant < math.inf:
-        best.offer(graph, dual.ascend(graph, SWEEPS_PER_ROUND))
-
-
-def _solve_core(
-    graph: Graph, best: Minimum, most_pairs: float, work: float, deadline: Deadline
-) -> None:
-    """Give the most promising pairs of choices to the ILP."""
-    lost = dual.prune(graph, best.to_beat - graph.constant, most_pairs)
-    _tighten(graph, best)
-    bound = graph.constant
-    if bound < best.to_beat:
-        ceiling = best.value - graph.constant
-        answer = ilp.solve(graph.as_problem(), ceiling=ceiling, work=work, deadline=deadline)
-        if answer.choices is not None:
-            best.offer(graph, dict(zip(graph.costs, answer.choices, strict=True)))
-        bound += answer.bound
-    best.raise_bound(min(bound, lost))
+        steps.append(kept)
+        graph = reduced.narrowed(kept)
+    return Minimum(picks, value, bound)

@@ -1,12 +1,14 @@
 """What the solver is asked and what it answers."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
-Choices = tuple[int, ...]
+from planner.solver.graph import Graph
 
 # Two sums this close, relative to their size, differ only by rounding.
 ROUNDING = 1e-12
@@ -28,8 +30,10 @@ class Edge:
 
 @dataclass(frozen=True)
 class Problem:
-    """A cost and a usage for each choice of each node, the edges, and a limit on total usage.
+    """A cost and a usage for each choice of each node, the edges, and a limit on peak usage.
 
+    A node is live from the start of its interval until just before the end. With no `intervals`,
+    all are live at once. The usages of edges are always live, and those of nodes never negative.
     The arrays may be shared: the solver never writes to them.
     """
 
@@ -37,44 +41,47 @@ class Problem:
     usages: Sequence[np.ndarray]
     edges: Sequence[Edge]
     limit: float
+    intervals: Sequence[Sequence[int]] | np.ndarray | None = None
 
-    def narrowed(self, kept: Sequence[np.ndarray]) -> "Problem":
-        """The problem in which each node has only the choices listed for it."""
+    def graph(self) -> Graph:
+        """The costs alone."""
+        pairs = [(edge.first, edge.second) for edge in self.edges]
+        return Graph(self.costs, pairs, [edge.costs for edge in self.edges])
 
-        def cut(table: np.ndarray, *nodes: int) -> np.ndarray:
-            for axis, node in enumerate(nodes):
-                if len(kept[node]) < table.shape[axis]:
-                    table = table.take(kept[node], axis)
-            return table
-
-        edges = [
-            Edge(
-                edge.first,
-                edge.second,
-                cut(edge.costs, edge.first, edge.second),
-                None if edge.usages is None else cut(edge.usages, edge.first, edge.second),
-            )
-            for edge in self.edges
-        ]
-        costs = [cut(own, node) for node, own in enumerate(self.costs)]
-        usages = [cut(own, node) for node, own in enumerate(self.usages)]
-        return Problem(costs, usages, edges, self.limit)
+    def rows(self) -> tuple[np.ndarray, np.ndarray, int]:
+        """The intervals' starts and ends on a time line without gaps, and its length."""
+        if self.intervals is None:
+            return np.zeros(len(self.costs), int), np.ones(len(self.costs), int), 1
+        starts, ends = np.reshape(self.intervals, (len(self.costs), 2)).T
+        # Usage rises only where an interval starts.
+        times = np.unique(starts[starts < ends])
+        starts, ends = times.searchsorted(starts), times.searchsorted(ends)
+        return starts, np.maximum(starts, ends), max(1, len(times))
 
     def cost(self, choices: Sequence[int]) -> float:
         """The total cost of one choice per node; inf if forbidden."""
-        terms = [costs[choice] for costs, choice in zip(self.costs, choices, strict=True)]
-        terms += [edge.costs[choices[edge.first], choices[edge.second]] for edge in self.edges]
-        return math.fsum(terms)
+        return self.graph().value(choices)
 
     def usage(self, choices: Sequence[int]) -> float:
-        """The total usage of one choice per node, summed exactly and rounded once."""
-        terms = [usages[choice] for usages, choice in zip(self.usages, choices, strict=True)]
-        terms += [
+        """The peak usage of one choice per node, summed exactly and rounded once."""
+        own = [usages[choice] for usages, choice in zip(self.usages, choices, strict=True)]
+        always = [
             edge.usages[choices[edge.first], choices[edge.second]]
             for edge in self.edges
             if edge.usages is not None
         ]
-        return math.fsum(terms)
+        if self.intervals is None:
+            return math.fsum(own + always)
+        starts, ends, rows = self.rows()
+        steps = [sum(map(_exact, always)), *[0] * rows]
+        for usage, start, end in zip(map(_exact, own), starts.tolist(), ends.tolist(), strict=True):
+            steps[start] += usage
+            steps[end] -= usage
+        return float(max(itertools.accumulate(steps[:-1])))
+
+
+def _exact(number: float) -> int | Fraction:
+    return int(number) if float(number).is_integer() else Fraction(float(number))
 
 
 @dataclass(frozen=True)

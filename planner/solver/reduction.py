@@ -1,122 +1,168 @@
-"""Smaller or simpler problems made from one that has a memory limit."""
+"""Smaller problems made from a larger one, and the way back from their answers."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from planner.solver import dual
-from planner.solver.elimination import eliminate
-from planner.solver.graph import Graph
-from planner.solver.problem import ROUNDING, Choices, Edge, Problem
+from planner.solver.graph import FIXED, Graph, Picks, joined, offsets
+from planner.solver.memory import Memory
+from planner.solver.problem import Problem
 
-RANKING_SWEEPS = 5
+MOST_PASSES = 12
 
 
-class Reduction:
-    """A problem cut down to the choices that masks keep and the nodes that decide its memory.
+@dataclass(frozen=True)
+class Part:
+    """Some of a problem's assignments, as a problem of its own in which every node has a choice."""
 
-    Other nodes of low degree are eliminated exactly. `problem` is what remains: it has one edge
-    per pair, and its costs and usages are the original's less `fixed_cost` and `fixed_usage`.
-    """
+    graph: Graph
+    memory: Memory
+    # For each step that led here: the leaders, where each node's map starts, and the maps.
+    steps: tuple[tuple[np.ndarray, np.ndarray, np.ndarray], ...] = ()
 
-    def __init__(self, original: Problem, keep: Sequence[np.ndarray]) -> None:
-        self._graph = graph = Graph(original)
-        memory = Graph(
-            replace(
-                original,
-                costs=original.usages,
-                edges=[
-                    Edge(edge.first, edge.second, edge.usages)
-                    for edge in original.edges
-                    if edge.usages is not None
-                ],
-            )
-        )
-        for node, mask in enumerate(keep):
-            mask = mask & (graph.costs[node] < math.inf)
-            graph.narrow(node, mask)
-            memory.narrow(node, mask)
-        eliminate(memory, {node for node, usages in memory.costs.items() if len(usages) > 1})
-        deciding = {
-            node
-            for node, usages in memory.costs.items()
-            if memory.tables[node] or usages.min() < usages.max()
+    @staticmethod
+    def of(problem: Problem) -> "Part | None":
+        """All that is allowed; None if a node has no such choice."""
+        kept = [np.flatnonzero(costs < math.inf) for costs in problem.costs]
+        if not all(map(len, kept)):
+            return None
+        return Part(problem.graph(), Memory.of(problem)).narrowed(kept)
+
+    def expand(self, picks: Picks, to: "Part | None" = None) -> np.ndarray:
+        """The same assignment in a part that this one came from, or else in the problem."""
+        choices = np.asarray(picks, int)
+        for leaders, starts, maps in reversed(self.steps[len(to.steps) if to else 0 :]):
+            choices = maps[starts + np.append(choices, 0)[leaders]]
+        return choices
+
+    def following(self, leaders: Sequence[int], maps: Sequence[np.ndarray]) -> "Part":
+        """As `Graph.following`, but leaders may have any numbers, and are fixed if they must be."""
+        numbers: dict[int, int] = {}
+        leaders = [
+            numbers.setdefault(leader, len(numbers)) if len(own) > 1 else FIXED
+            for leader, own in zip(leaders, maps, strict=True)
+        ]
+        step = np.array(leaders, int), offsets([len(own) for own in maps]), joined(maps, int)
+        graph, memory = self.graph.following(leaders, maps), self.memory.following(leaders, maps)
+        return Part(graph, memory, (*self.steps, step))
+
+    def narrowed(self, kept: Sequence[np.ndarray]) -> "Part":
+        """Only the listed choices. The nodes that still have two keep their order."""
+        return self.following(range(len(kept)), kept)
+
+    def by_node(self, flat: np.ndarray) -> list[np.ndarray]:
+        """Cut an array with an entry for each choice of each node."""
+        ends = self.memory.sizes.cumsum().tolist()
+        return [flat[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+    def priced(self, prices: np.ndarray, graph: Graph | None = None) -> Graph:
+        """`cost + prices * (usage - limit)`, which is at most the cost of whatever fits."""
+        graph, memory, total = graph or self.graph, self.memory, float(prices.sum())
+        tables = [
+            table + total * memory.pairs[pair] if pair in memory.pairs else table
+            for pair, table in graph.edges()
+        ]
+        costs = self.by_node(joined(graph.costs) + memory.charges(prices))
+        return Graph(costs, graph.pairs, tables, graph.constant - float(prices @ memory.room))
+
+    def costless(self) -> Graph:
+        """A graph that forbids the same things and costs nothing, for pricing memory alone."""
+        edges = {
+            pair: np.where(table < math.inf, 0.0, math.inf)
+            for pair, table in self.graph.edges()
+            if pair in self.memory.pairs or table.max() == math.inf
         }
-        eliminate(graph, deciding)
-
-        least = {node: float(usages.min()) for node, usages in memory.costs.items()}
-        self.fixed_cost = graph.constant
-        self.fixed_usage = memory.constant + math.fsum(least.values())
-        shrunk = graph.as_problem()
-        nodes = list(graph.costs)
-        self.problem = Problem(
-            shrunk.costs,
-            [
-                memory.costs[node] - least[node] if node in deciding else zeros
-                for node, zeros in zip(nodes, shrunk.usages, strict=True)
-            ],
-            [
-                replace(
-                    edge, usages=memory.tables.get(nodes[edge.first], {}).get(nodes[edge.second])
-                )
-                for edge in shrunk.edges
-            ],
-            original.limit - self.fixed_usage,
-        )
-
-    def expand(self, choices: Choices) -> Choices:
-        """The original's choices for those of the reduced problem."""
-        return self._graph.expand(dict(zip(self._graph.costs, choices, strict=True)))
+        costs = [np.where(costs < math.inf, 0.0, math.inf) for costs in self.graph.costs]
+        return Graph(costs, list(edges), list(edges.values()))
 
 
-def affordable(problem: Problem) -> list[np.ndarray]:
-    """For each node, a mask of the choices that fit if everything else uses the least it can."""
-    least = [
-        float(usages.min(where=costs < math.inf, initial=math.inf))
-        for costs, usages in zip(problem.costs, problem.usages, strict=True)
-    ]
-    least += [float(edge.usages.min()) for edge in problem.edges if edge.usages is not None]
-    slack = problem.limit - math.fsum(least) + ROUNDING * math.fsum(map(abs, least))
-    return [usages <= slack + own for usages, own in zip(problem.usages, least, strict=False)]
+def simplified(part: Part) -> Part | None:
+    """The same optimum with fewer nodes, choices and edges; None if evidently nothing fits.
+
+    Every choice that is left has an allowed partner across each of its edges.
+    """
+    for _ in range(MOST_PASSES):
+        before = part.memory.sizes.sum()
+        part = _without_idle_edges(_tied(part))
+        usable = part.memory.affordable() & (joined(part.graph.costs) < math.inf)
+        kept = part.graph.supported(part.by_node(usable))
+        if kept is None or part.graph.constant == math.inf or (part.memory.room < 0).any():
+            return None
+        if sum(map(len, kept)) == before:
+            break
+        if sum(map(len, kept)) < len(usable):
+            part = part.narrowed(kept)
+    return part
 
 
-def promising(problem: Problem, most_pairs: int) -> list[np.ndarray]:
-    """For each node, a mask of its best choices by reduced cost, for about `most_pairs` pairs."""
-    graph = Graph(problem)
-    graph.drop_unsupported()
-    dual.ascend(graph, RANKING_SWEEPS)
-    count = math.isqrt(most_pairs // max(1, len(problem.edges)))
-    masks = [np.zeros(len(costs), bool) for costs in problem.costs]
-    for node, mask in enumerate(masks):
-        best = dual.choice_excesses(graph, node).argsort(kind="stable")[:count]
-        mask[graph.original_choices(node)[best]] = True
-    return masks
+def _tied(part: Part) -> Part:
+    """Merge each node into a neighbour whose choice leaves it only one."""
+    graph = part.graph
+    groups = list(range(len(graph.costs)))
+    degrees = np.bincount(np.array(graph.pairs, int).ravel(), minlength=len(groups)).tolist()
+    followers: list[list[tuple[int, np.ndarray]]] = [[] for _ in groups]
+    for (first, second), table in graph.edges():
+        if table.max() < math.inf:
+            continue
+        ways = [(first, second, table < math.inf), (second, first, (table < math.inf).T)]
+        for node, leader, allowed in ways if degrees[first] < degrees[second] else ways[::-1]:
+            is_free = groups[node] == node != root(groups, leader)
+            if is_free and allowed.sum(axis=0).max() <= 1:
+                groups[node] = leader
+                followers[leader].append((node, allowed.argmax(axis=0)))
+                break
+    if not any(followers):
+        return part
+    maps = [np.arange(len(costs)) for costs in graph.costs]
+    pending = [node for node, group in enumerate(groups) if node == group]
+    for leader in pending:
+        for node, choices in followers[leader]:
+            maps[node] = choices[maps[leader]]
+            pending.append(node)
+    return part.following([root(groups, node) for node in range(len(groups))], maps)
 
 
-def priced(problem: Problem, price: float) -> Problem:
-    """The problem whose cost is `cost + price * usage`."""
-    costs = [
-        cost + price * usage for cost, usage in zip(problem.costs, problem.usages, strict=True)
-    ]
-    edges = [
-        edge if edge.usages is None else replace(edge, costs=edge.costs + price * edge.usages)
-        for edge in problem.edges
-    ]
-    return replace(problem, costs=costs, edges=edges)
+def _without_idle_edges(part: Part) -> Part:
+    """A table that is a column plus a row ties nothing together, so its nodes take it over."""
+    costs, pairs, tables = list(part.graph.costs), [], []
+    for (first, second), table in part.graph.edges():
+        if table.max() < math.inf and (first, second) not in part.memory.pairs:
+            column = table[:, 0] - table[0, 0]
+            if (table - table[0] == column[:, None]).all():
+                costs[first], costs[second] = costs[first] + column, costs[second] + table[0]
+                continue
+        pairs.append((first, second))
+        tables.append(table)
+    return replace(part, graph=Graph(costs, pairs, tables, part.graph.constant))
 
 
-def usage_as_cost(problem: Problem) -> Problem:
-    """The problem whose cost is the usage, and in which the same things are forbidden."""
-    costs = [
-        np.where(cost < math.inf, usage, math.inf)
-        for cost, usage in zip(problem.costs, problem.usages, strict=True)
-    ]
-    edges = []
-    for edge in problem.edges:
-        allowed = edge.costs < math.inf
-        if edge.usages is not None or not allowed.all():
-            usages = 0.0 if edge.usages is None else edge.usages
-            edges.append(Edge(edge.first, edge.second, np.where(allowed, usages, math.inf)))
-    return replace(problem, costs=costs, edges=edges)
+def crossed(part: Part, parents: Sequence[np.ndarray]) -> Part:
+    """A node for each connected region in which some assignments differ: which one to follow.
+
+    Regions share no edge. Choice zero of each follows the first assignment.
+    """
+    choices = np.array(parents)
+    differs = (choices != choices[0]).any(axis=0)
+    groups = list(range(len(differs)))
+    pairs = np.array(part.graph.pairs, int).reshape(-1, 2)
+    for first, second in pairs[differs[pairs].all(axis=1)].tolist():
+        groups[root(groups, first)] = root(groups, second)
+    regions: dict[int, list[int]] = {}
+    for node in np.flatnonzero(differs).tolist():
+        regions.setdefault(root(groups, node), []).append(node)
+    maps = list(choices[0][:, None])
+    for nodes in regions.values():
+        distinct = np.array(list({row.tobytes(): row for row in choices[:, nodes]}.values()))
+        for node, own in zip(nodes, distinct.T, strict=True):
+            maps[node] = own
+    return part.following([root(groups, node) for node in range(len(groups))], maps)
+
+
+def root(groups: list[int], node: int) -> int:
+    """The node that stands for a group in a union-find forest, whose paths this shortens."""
+    while groups[node] != node:
+        groups[node] = groups[groups[node]]
+        node = groups[node]
+    return node

@@ -1,0 +1,111 @@
+"""Ways to improve an assignment that change many nodes at once, each solved exactly."""
+
+import math
+from collections import deque
+
+import numpy as np
+
+from planner.solver.buckets import Elimination, cutset
+from planner.solver.incumbent import Incumbent
+from planner.solver.reduction import Part, crossed
+
+# Dynamic programming sees this many of each node's best choices.
+DP_CHOICES = 12
+# The share by which prices first rise where the limit breaks. It doubles until everything fits.
+FIRST_RISE = 0.01
+MOST_REPAIRS = 14
+# What the ILP may spend on combining regions, and on a reopened part of this many pairs.
+CROSSING_WORK = 0.3
+REOPENED_WORK = 0.5
+REOPENED_PAIRS = 5000
+
+
+class Moves:
+    """`excesses` ranks the choices of all nodes, the most promising lowest."""
+
+    def __init__(self, best: Incumbent, excesses: np.ndarray, rng: np.random.Generator) -> None:
+        self._best, self._part, self._rng = best, best.part, rng
+        self._ranked = [own.argsort(kind="stable").tolist() for own in best.part.by_node(excesses)]
+        self._around = best.part.graph.around()
+
+    def settle(self, picks: np.ndarray, prices: np.ndarray) -> None:
+        """Make a rounded assignment fit, by raising prices where it doesn't, and take its best."""
+        best = self._best
+        best.offer(picks)
+        if best.deadline.expired():
+            return
+        near, start = self._near(picks)
+        prices, seen = near.memory.prices_from(self._part.memory, prices), []
+        for count in range(MOST_REPAIRS):
+            found = _cheapest(near, prices, start)
+            seen.append(near.expand(found, self._part))
+            rows = near.memory.worst_rows(found, 10)
+            best.offer(seen[-1])
+            if not rows or best.deadline.expired():
+                break
+            prices[rows] += FIRST_RISE * 2**count * (prices[rows] + prices.sum() / 10)
+        self._cross([*seen[-2:], picks])
+        if best.picks is not None:
+            self._cross([best.picks, seen[-1]])
+
+    def reprice(self, prices: np.ndarray) -> None:
+        """Solve at a higher and a lower price, and take the best regions of each that fit."""
+        best = self._best
+        if best.picks is None:
+            return
+        near, start = self._near(best.picks)
+        prices = near.memory.prices_from(self._part.memory, prices)
+        spread = math.exp(10 ** self._rng.uniform(-2, 0.2))
+        parents = [best.picks]
+        for factor in (spread, 1 / spread) if len(prices) else (1.0,):
+            if not best.deadline.expired():
+                parents.append(near.expand(_cheapest(near, factor * prices, start), self._part))
+        self._cross(parents)
+
+    def reopen(self) -> None:
+        """Give the ILP the best few choices of the nodes around a random few."""
+        best, rng, sizes = self._best, self._rng, self._part.memory.sizes
+        if best.picks is None:
+            return
+        most = int(rng.integers(2, 9))
+        counts, pairs = np.ones(len(sizes), int), 0
+        seeds = deque(rng.permutation(len(sizes)).tolist())
+        pending = deque(seeds.popleft() for _ in range(min(len(seeds), int(rng.integers(1, 4)))))
+        while (pending or seeds) and pairs < REOPENED_PAIRS:
+            node = (pending or seeds).popleft()
+            if counts[node] == 1:
+                counts[node] = min(most, sizes[node])
+                others = list(self._around[node])
+                opened = counts[others]
+                pairs += counts[node] * (1 + opened[opened > 1].sum())
+                pending.extend(rng.permutation(others)[:8].tolist())
+        kept = self._kept(best.picks, np.where(counts > 1, counts, 0))
+        best.search(self._part.narrowed(kept), REOPENED_WORK)
+
+    def _kept(self, picks: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
+        return [
+            np.array(sorted({pick, *ranked[:count]}))
+            for pick, ranked, count in zip(
+                picks.tolist(), self._ranked, counts.tolist(), strict=True
+            )
+        ]
+
+    def _near(self, picks: np.ndarray) -> tuple[Part, list[int]]:
+        """A narrow part, in which a random cutset keeps its picks, and the picks in it."""
+        graph, counts = self._part.graph, np.full(len(picks), DP_CHOICES)
+        sizes = np.minimum(self._part.memory.sizes, DP_CHOICES).tolist()
+        counts[cutset(sizes, graph.pairs, self._rng.lognormal(0, 0.7, len(picks)))] = 0
+        kept = self._kept(picks, counts)
+        start = [
+            own.tolist().index(pick) for own, pick in zip(kept, picks, strict=True) if len(own) > 1
+        ]
+        return self._part.narrowed(kept), start
+
+    def _cross(self, parents: list[np.ndarray]) -> None:
+        if not self._best.deadline.expired():
+            self._best.search(crossed(self._part, parents), CROSSING_WORK)
+
+
+def _cheapest(near: Part, prices: np.ndarray, start: list[int]) -> list[int]:
+    elimination = Elimination(near.priced(prices))
+    return elimination.expand([start[node] for node in elimination.kept])

@@ -1,0 +1,121 @@
+"""For any graph and any memory: cool the relaxation, round it, and improve what comes out."""
+
+import math
+import time
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.solver.graph import joined, offsets
+from planner.solver.incumbent import Incumbent
+from planner.solver.moves import Moves
+from planner.solver.reduction import Part
+from planner.solver.relaxation import Relaxation
+
+# Heat is the temperature times the number of nodes, as a share of the cost: about how far
+# smoothing keeps the bound down. Rounding starts while it is warm, and cooling ends when cold.
+HOT, WARM, COLD = 8.0, 0.03, 0.002
+COOLING = 0.5
+MOST_STAGES = 60
+# A temperature is held for runs of this many steps, until one gains under this share of the heat.
+STEPS = 24
+SETTLED = 0.02
+MOST_RUNS = 4
+# The share of the time left that cooling may take.
+COOLING_SHARE = 0.35
+# In a dive, the pull toward each node's likeliest choice starts here and grows by this factor.
+FIRST_PULL, PULL_GROWTH = 0.5, 1.35
+MOST_PULLS = 30
+DECIDED = 0.9
+# A dive leaves out the choices that are less likely than this.
+UNLIKELY = 1e-5
+# Without `persist`, how many times each move is made.
+MOVES = 3
+
+
+class _Start(NamedTuple):
+    """A warm relaxation's likely choices, in its reduced costs."""
+
+    part: Part
+    prices: np.ndarray
+    temperature: float
+
+
+def search(best: Incumbent, share: float, persist: bool) -> None:
+    """Improve the incumbent and its bound; with `persist`, until the deadline."""
+    rng = np.random.default_rng(0)
+    relaxation, start = _cool(best, share)
+    moves = Moves(best, relaxation.excesses, rng)
+    moves.settle(_likeliest(relaxation), relaxation.prices)
+    while not best.is_done(share):
+        moves.settle(_dive(best, start, rng), relaxation.prices)
+        for _ in range(MOVES):
+            if not best.is_done(share):
+                moves.reprice(relaxation.prices)
+            if not best.is_done(share):
+                moves.reopen()
+        if not persist:
+            return
+
+
+def _cool(best: Incumbent, share: float) -> tuple[Relaxation, _Start]:
+    part, budget = best.part, COOLING_SHARE * best.deadline.remaining_s()
+    tables, nodes = [*part.graph.costs, *part.graph.tables], len(part.graph.costs)
+    spreads = [table.mean(where=table < math.inf) - table.min() for table in tables]
+    temperature = float(np.mean(spreads)) / 4 or 1.0
+    room = part.memory.room
+    relaxation = Relaxation(part, np.full(len(room), temperature * nodes / (room.sum() or 1.0)))
+    best.raise_bound(part.graph.constant + math.fsum(table.min() for table in tables))
+    began, start, run_s = time.monotonic(), None, 0.0
+    for _ in range(MOST_STAGES):
+        smoothing = temperature * nodes
+        # Before the bound says what the cost is, assume that cooling has a long way to go.
+        heat = smoothing / max(abs(best.bound), smoothing / HOT)
+        stages = max(1.0, math.log(COLD / heat, COOLING))
+        stage_s, bound = (budget - (time.monotonic() - began)) / stages, -math.inf
+        for run in range(MOST_RUNS):
+            if best.is_done(share) or (run and (run + 1) * run_s > stage_s):
+                break
+            run_s = time.monotonic()
+            relaxation.run(temperature, STEPS, best.deadline)
+            before, bound = bound, relaxation.bound()
+            run_s = time.monotonic() - run_s
+            best.raise_bound(bound)
+            if abs(bound - before) < SETTLED * smoothing:
+                break
+        if best.is_done(share) or heat < COLD or stage_s < 0:
+            break
+        if start is None and heat < WARM:
+            start = _start(relaxation, temperature)
+        temperature *= COOLING
+    return relaxation, start or _start(relaxation, temperature)
+
+
+def _start(relaxation: Relaxation, temperature: float) -> _Start:
+    part = replace(relaxation.part, graph=relaxation.reduced())
+    likely = part.by_node(relaxation.probabilities > UNLIKELY)
+    kept = part.graph.supported(likely)
+    return _Start(part.narrowed(kept) if kept else part, relaxation.prices, temperature)
+
+
+def _dive(best: Incumbent, start: _Start, rng: np.random.Generator) -> np.ndarray:
+    """Pull a warm relaxation to whole choices, while prices keep it within the limit."""
+    part = start.part
+    if not part.graph.costs:
+        return part.expand([], best.part)
+    # Noise decides between choices that are equally good, and makes each dive another.
+    costs = joined(part.graph.costs)
+    costs += start.temperature * rng.uniform(0.05, 0.5) * rng.standard_normal(len(costs))
+    noisy = replace(part, graph=part.graph._replace(costs=part.by_node(costs)))
+    relaxation = Relaxation(noisy, part.memory.prices_from(best.part.memory, start.prices))
+    for count in range(MOST_PULLS):
+        relaxation.run(start.temperature, STEPS, best.deadline, FIRST_PULL * PULL_GROWTH**count)
+        surest = np.maximum.reduceat(relaxation.probabilities, offsets(part.memory.sizes))
+        if surest.min() > DECIDED or best.deadline.expired():
+            break
+    return part.expand(_likeliest(relaxation), best.part)
+
+
+def _likeliest(relaxation: Relaxation) -> np.ndarray:
+    return np.array([own.argmin() for own in relaxation.part.by_node(relaxation.excesses)], int)

@@ -21,6 +21,7 @@ from planner.solver import Deadline, Edge, Problem, Solution, ilp, solve
 from planner.solver.reduction import Part
 
 FORBIDDEN = 1e18
+NUMERALS = b"0123456789+-.eE, \t\r\n"
 # Kept back for the solver's last step and for exiting: seconds, a share of the limit, and a
 # multiple of the time that reading took, which grows with the problem and on a slow machine.
 RESERVE_S, RESERVE_SHARE, RESERVE_READS = 0.5, 0.02, 2.0
@@ -59,7 +60,7 @@ def _parse(text: bytes) -> tuple[Any, list[np.ndarray]]:
     while (end := text.find(b"]", start)) >= 0:
         opening = text.rfind(b"[", start, end)
         numbers = text[opening + 1 : end] if opening >= 0 else b""
-        if numbers in places or (numbers.strip() and b'"' not in numbers):
+        if numbers in places or (numbers.strip() and not numbers.translate(None, NUMERALS)):
             pieces += [text[start:opening], places.setdefault(numbers, b"%d" % len(places))]
         else:
             pieces.append(text[start : end + 1])

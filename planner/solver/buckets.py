@@ -157,7 +157,8 @@ def _order(sizes: Sequence[int], scopes: list[Scope]) -> tuple[list[int], list[i
 
 def cutset(sizes: Sequence[int], pairs: Sequence[Scope], weights: np.ndarray) -> list[int]:
     """Nodes to fix so that all others can be removed: those of the most neighbours times weight."""
-    removal, fixed = _Removal(sizes, pairs), []
+    removal = _Removal(sizes, pairs)
+    fixed: list[int] = []
     while True:
         removal.cheapest(MOST_NEIGHBOURS, WIDE_WORK / 2, math.inf)
         around = removal.around

@@ -73,7 +73,9 @@ def solve(
     if not plain:
         _configure(solver, work)
     memory, bound = part.memory, floor
-    heaviest = [own.argmax() for own in part.by_node(memory.charges(np.ones(len(memory.room))))]
+    heaviest = [
+        int(own.argmax()) for own in part.by_node(memory.charges(np.ones(len(memory.room))))
+    ]
     rows = [0] if len(memory.room) == 1 else memory.worst_rows(heaviest, ROWS_AT_ONCE)
     added: set[int] = set()
     while not deadline.expired():

@@ -55,8 +55,8 @@ class Problem:
         starts, ends = np.reshape(self.intervals, (len(self.costs), 2)).T
         # Usage rises only where an interval starts.
         times = np.unique(starts[starts < ends])
-        starts, ends = times.searchsorted(starts), times.searchsorted(ends)
-        return starts, np.maximum(starts, ends), max(1, len(times))
+        firsts, lasts = times.searchsorted(np.array([starts, ends]))
+        return firsts, np.maximum(firsts, lasts), max(1, len(times))
 
     def cost(self, choices: Sequence[int]) -> float:
         """The total cost of one choice per node; inf if forbidden."""

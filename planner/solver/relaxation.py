@@ -98,7 +98,7 @@ class Relaxation:
                     self._reprice(paired)
                     charges = memory.charges(self.prices)
         self._moved += moved.astype(float) * temperature
-        self._velocity = ahead - moved
+        self._velocity[:] = ahead - moved
 
     def _reprice(self, paired: float) -> None:
         """Raise the price of rows that are expected to be over the limit, and lower the others.
@@ -217,10 +217,10 @@ def _batches(part: Part) -> tuple[list[_Batch], np.ndarray]:
             for position, edge in enumerate(edges):
                 pair, table = graph.pairs[edge], graph.tables[edge]
                 turn = -1 if table.shape[0] > table.shape[1] else 1
-                cell = (*map(slice, table.shape[::turn]), position)
-                costs[cell] = table.transpose((0, 1)[::turn])
-                if usages is not None and pair in part.memory.pairs:
-                    usages[cell] = part.memory.pairs[pair].transpose((0, 1)[::turn])
+                rows, columns = table.shape[::turn]
+                costs[:rows, :columns, position] = table.transpose((0, 1)[::turn])
+                if usages is not None and (used := part.memory.pairs.get(pair)) is not None:
+                    usages[:rows, :columns, position] = used.transpose((0, 1)[::turn])
                 ends.append(pair[::turn])
             for nodes, length in zip(np.transpose(ends), (height, width), strict=True):
                 own = np.arange(length)[:, None]

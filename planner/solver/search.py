@@ -20,6 +20,8 @@ SMALL_WORK = 1.0
 # A larger problem is left once its cost is within this share of the bound, or this if `rough`.
 CLOSE_ENOUGH = 1e-4
 ROUGHLY = 0.02
+# The ILP rounds costs, so even its proof leaves this share between cost and bound.
+ILP_ROUNDING = 1e-9
 MOST_WEIGHINGS = 30
 # How far a sum of fractional usages can be off, and a margin that clears the ILP's rounding too.
 USAGE_ROUNDING = 1e-13
@@ -114,6 +116,7 @@ def _search(best: Incumbent, rough: bool, persist: bool) -> None:
             best.raise_bound(best.search(part, SMALL_WORK))
         elif prices and is_narrow:
             prices.close_gap()
+    share = max(share, ILP_ROUNDING)
     if not best.is_done(share) and (persist or not is_narrow):
         wide.search(best, share, persist)
     if not best.fits and best.bound < (math.inf if best.picks is None else best.cutoff):

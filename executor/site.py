@@ -56,22 +56,22 @@ def _needs_contiguous(kind: str, args: Mapping[str, Any]) -> tuple[str, ...]:
 
 class RankSite:
     def __init__(self, op: Op, strategy: Strategy, grid: Grid) -> None:
-        self._op, self._strategy, self._grid = op, strategy, grid
+        self.op, self._strategy, self._grid = op, strategy, grid
         self._factors = factors_of(op)
 
     @functools.cached_property
     def shape(self) -> Shape:
         grid = self._grid
         return local_shape(
-            self._op.output.shape, self._strategy.outputs[0], grid.shape, grid.coordinates
+            self.op.output.shape, self._strategy.outputs[0], grid.shape, grid.coordinates
         )
 
     def call(self, args: Mapping[str, Any], **changes: Any) -> Any:
-        assert self._op.target is not None
+        assert self.op.target is not None
         args = {**args, **changes}
-        if not (names := _needs_contiguous(self._op.kind, args)):
-            return self._op.target(**args)
-        result = self._op.target(**args | {name: args[name].contiguous() for name in names})
+        if not (names := _needs_contiguous(self.op.kind, args)):
+            return self.op.target(**args)
+        result = self.op.target(**args | {name: args[name].contiguous() for name in names})
         if (first := result_tensors(result)[0]).requires_grad:
             first.register_hook(lambda found: None if found is None else found.contiguous())
         return result

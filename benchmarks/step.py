@@ -1,0 +1,141 @@
+"""Times our training step beside DDP, FSDP2 and DTensor, in turns on the same ranks."""
+
+import argparse
+import functools
+import statistics
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.step_models import MODELS
+from benchmarks.step_rivals import RIVALS, Step, ours, with_local_statistics
+from executor import ranks
+from executor.launch import launch
+from shardwright.messages import say
+
+WARM_UP_STEPS = 4
+LEAST_STEP_S = 0.2
+_LOCAL = ", local statistics"
+
+
+class Match(NamedTuple):
+    mode: str
+    rival: str
+    most_ratio: float  # of our time to theirs
+
+
+_STYLES = Match("data", "DDP", 1.03), Match("fsdp", "FSDP2", 1.0)
+_SEARCHED = Match("auto", "DDP", 1 / 1.5), Match("auto", "FSDP2", 1 / 1.5)
+MATCHES = {
+    "gpt2": _STYLES,
+    "llama": (*_STYLES, Match("tensor", "DTensor", 1.0)),
+    "resnet50": _STYLES,
+    "table": _SEARCHED,
+    "wide": _SEARCHED,
+}
+
+
+def timed(steps: Mapping[str, Step], rounds: int, device: torch.device) -> dict[str, list[float]]:
+    """Each round runs every step once, and every other round in reverse. The slowest rank counts."""
+    times_s = torch.zeros(WARM_UP_STEPS + rounds, len(steps), dtype=torch.float64)
+    order = list(enumerate(steps.values()))
+    for row in times_s:
+        for column, step in order:
+            dist.barrier()
+            _synchronise(device)
+            started = time.perf_counter()
+            step()
+            _synchronise(device)
+            row[column] = time.perf_counter() - started
+        order.reverse()
+    slowest = times_s[WARM_UP_STEPS:].to(device)
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    return dict(zip(steps, slowest.T.tolist(), strict=True))
+
+
+def _synchronise(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _check_losses(steps: Mapping[str, Step], device: torch.device) -> None:
+    """A ratio means nothing unless both sides train the same model on the same batch."""
+    losses = torch.stack([step().float().to(device) for step in steps.values()])
+    dist.all_reduce(losses)
+    if not torch.allclose(losses, losses[0], rtol=1e-3):
+        raise AssertionError(f"the first losses of {', '.join(steps)} differ: {losses.tolist()}")
+
+
+def race(name: str, modes: Sequence[str], given: argparse.Namespace) -> list[bool]:
+    device = ranks.start()
+    torch.manual_seed(0)
+    job = MODELS[name](ranks.size(), device.type == "cuda")
+    matches = [match for match in MATCHES[name] if match.mode in modes]
+    has_batch_norm = any(isinstance(x, torch.nn.BatchNorm2d) for x in job.model().modules())
+    steps: dict[str, Step] = {}
+    for mode, rival, _ in matches:
+        if mode not in steps:
+            steps[mode] = ours(job, device, given.optimizer, mode=mode)
+        if has_batch_norm:
+            steps[mode + _LOCAL] = with_local_statistics(steps[mode])
+        steps[rival] = RIVALS[rival](job, device, given.optimizer)
+    if not has_batch_norm:
+        _check_losses(steps, device)
+    times_s, verdicts = timed(steps, given.rounds, device), []
+    for mode, rival, most in matches:
+        judged = mode + _LOCAL * has_batch_norm
+        for label in dict.fromkeys((judged, mode)):
+            ratios = [a / b for a, b in zip(times_s[label], times_s[rival], strict=True)]
+            low, median, high = statistics.quantiles(ratios, method="inclusive")
+            own_s, other_s = (statistics.median(times_s[key]) for key in (label, rival))
+            verdict = "    "
+            if label == judged:
+                verdicts.append(median <= most)
+                verdict = "ok  " if verdicts[-1] else "MISS"
+            if ranks.rank() == 0:
+                print(
+                    f"{verdict} {name:8} {label:22} {own_s:6.3f} s  {rival:7} {other_s:6.3f} s  "
+                    f"ratio {median:.3f} ({low:.3f} to {high:.3f})"
+                    + f"  target {most:.2f}" * (label == judged)
+                    + "  (short steps)" * (other_s < LEAST_STEP_S),
+                    flush=True,
+                )
+    return verdicts
+
+
+def race_all(given: argparse.Namespace) -> list[bool]:
+    verdicts = []
+    for name in given.models or MODELS:
+        modes = [x.mode for x in MATCHES[name] if given.mode in (None, x.mode)]
+        verdicts += race(name, modes, given) if modes else []
+    return verdicts
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)}; by default all")
+    parser.add_argument("--mode", choices=("data", "fsdp", "tensor", "auto"), help="only this one")
+    parser.add_argument("--ranks", type=int, help="by default every GPU, or two CPU ranks")
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--optimizer", choices=("fused", "foreach", "default"), default="fused")
+    given = parser.parse_args(arguments)
+    if unknown := [name for name in given.models if name not in MODELS]:
+        parser.error(f"there is no model {unknown[0]}. Choose from {', '.join(MODELS)}")
+    count = given.ranks or torch.cuda.device_count() or 2
+    if given.rounds < 2 or count < 2:
+        parser.error("it takes at least 2 rounds and 2 ranks. For CPUs, set CUDA_VISIBLE_DEVICES=")
+    say(f"Measured on {count} ranks: medians of {given.rounds} steps, with the ratios' quartiles")
+    # Under `python -m` this module is __main__, which the ranks can't import.
+    from benchmarks.step import race_all
+
+    verdicts = launch(functools.partial(race_all, given), count)
+    print(f"{sum(verdicts)} of {len(verdicts)} targets are met")
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

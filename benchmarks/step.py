@@ -40,7 +40,7 @@ MATCHES = {
 
 
 def timed(steps: Mapping[str, Step], rounds: int, device: torch.device) -> dict[str, list[float]]:
-    """Each round runs every step once, and every other round in reverse. The slowest rank counts."""
+    """A round runs each step once, every other round in reverse. The slowest rank counts."""
     times_s = torch.zeros(WARM_UP_STEPS + rounds, len(steps), dtype=torch.float64)
     order = list(enumerate(steps.values()))
     for row in times_s:

@@ -14,7 +14,7 @@ _NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 
 
 def _text(kind: str, ranks: int, large: bool, **more: Any) -> shardwright.Job:
-    width, layers, vocabulary, seq = (2048, 12, 32768, 1024) if large else (256, 4, 4096, 128)
+    width, layers, vocabulary, seq = (2048, 12, 32768, 1024) if large else (384, 4, 4096, 256)
     config = hf_files.import_transformers().AutoConfig.for_model(
         kind,
         hidden_size=width,
@@ -33,15 +33,15 @@ def gpt2(ranks: int, large: bool) -> shardwright.Job:
 
 
 def llama(ranks: int, large: bool) -> shardwright.Job:
-    sizes = {"intermediate_size": 5632 if large else 704, "num_key_value_heads": 8 if large else 4}
+    sizes = {"intermediate_size": 5632 if large else 1024, "num_key_value_heads": 8 if large else 4}
     return _text("llama", ranks, large, **sizes)
 
 
 def resnet50(ranks: int, large: bool) -> shardwright.Job:
     config = hf_files.import_transformers().AutoConfig.for_model(
-        "resnet", image_size=224 if large else 64, num_labels=1000
+        "resnet", image_size=224 if large else 96, num_labels=1000
     )
-    return hf.job_from_config(config, batch=(128 if large else 8) * ranks)
+    return hf.job_from_config(config, batch=(128 if large else 4) * ranks)
 
 
 class Recommender(nn.Module):

@@ -1,6 +1,5 @@
 """One training step of a model, in Shardwright and in PyTorch's own parallel wrappers."""
 
-import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 from unittest import mock
@@ -80,9 +79,7 @@ def _on_own_rows(model: nn.Module, job: shardwright.Job, device: torch.device) -
 
 
 def ddp(job: shardwright.Job, device: torch.device, optimizer: str) -> Step:
-    model = DistributedDataParallel(
-        _model(job).to(device), gradient_as_bucket_view=True
-    )
+    model = DistributedDataParallel(_model(job).to(device), gradient_as_bucket_view=True)
     return _training(model.parameters(), _on_own_rows(model, job, device), optimizer)
 
 
@@ -103,7 +100,9 @@ def dtensor(job: shardwright.Job, device: torch.device, optimizer: str) -> Step:
     styles = {
         "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
         **{f"model.layers.*.{name}_proj": ColwiseParallel() for name in columns},
-        **{f"model.layers.*.{name}_proj": RowwiseParallel() for name in ("self_attn.o", "mlp.down")},
+        **{
+            f"model.layers.*.{name}_proj": RowwiseParallel() for name in ("self_attn.o", "mlp.down")
+        },
         "lm_head": ColwiseParallel(output_layouts=Shard(-1), use_local_output=False),
     }
     parallelize_module(model, mesh, styles)

@@ -165,7 +165,7 @@ _CPU = Preset(
         flops_per_s=_rates(half=2e9, float32=20e9, float64=11e9),  # square matmuls
         memory_bandwidth_bytes_per_s=10e9,  # adding two tensors of 128 MiB
         launch_s=10e-6,  # adding two tiny tensors, with autograd recording
-        overlap=0.3,  # two ranks on two cores: 24 gathers or reduce-scatters of 1 MiB, beside matmuls
+        overlap=0.3,  # gathers or reduce-scatters of 1 MiB beside matmuls, with a core a rank
     ),
     # A two-rank all-reduce over loopback: 16 MiB for the bandwidth, and 4 bytes, which is two
     # messages in a row, for the latency.

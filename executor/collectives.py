@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from costmodel.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER
-from costmodel.layout import Axes, Layout, Shape, local_shape, replicated
+from costmodel.layout import Axes, Layout, Placement, Shape, local_shape, replicated, slices
 from costmodel.redistribution import BACKWARD, KEEP, PAD, SLICE
 from executor import blocks
 from executor.grid import Grid
@@ -20,6 +20,7 @@ Transpose = Callable[[torch.Tensor], torch.Tensor | None]
 # Newer releases of torch renamed these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)  # for any backend
 
 
 def all_reduce(tensor: torch.Tensor, grid: Grid, axes: Axes) -> torch.Tensor:
@@ -107,6 +108,16 @@ class Move:
         if self.kind == ALL_REDUCE:
             total = tensor.clone(memory_format=torch.contiguous_format)
             return total, dist.all_reduce(total, **how), None
+        if (
+            self._flat_shape
+            and tensor.is_contiguous()
+            and not (tensor.is_conj() or tensor.is_neg())
+        ):
+            received, sent = tensor.new_empty(self._flat_shape), tensor
+            if self.kind == REDUCE_SCATTER:
+                return received, _reduce_scatter(received, sent, **how), sent
+            if tensor.dtype in _PLAIN_DTYPES:
+                return received, _all_gather(received, sent, **how), sent
         sent = blocks.resize(tensor, self._padded_shape)
         if self.kind == ALL_GATHER:
             received, sent = sent.new_empty((grid.size(axes), *sent.shape)), _bytes(sent)
@@ -121,10 +132,22 @@ class Move:
         return received, dist.all_to_all_single(_bytes(received), sent, **how), sent
 
     def _unpacked(self, received: torch.Tensor) -> torch.Tensor:
-        if self.kind == ALL_REDUCE:
+        if self.kind == ALL_REDUCE or received.shape == self._flat_shape:
             return received
         held, old, shape = self._arrival
         return blocks.resize(blocks.join(received, held, old), shape)
+
+    @functools.cached_property
+    def _flat_shape(self) -> Shape | None:
+        """The result's, where the blocks are equal runs of rows: the buffers need no packing."""
+        if self.kind not in (ALL_GATHER, REDUCE_SCATTER) or len(self.axes) > 1:
+            return None
+        mesh, (axis,) = self.grid.shape, self.axes
+        split = self.before if self.kind == ALL_GATHER else self.after
+        parts = slices(len(self.shape), split, mesh)
+        is_even = all(size % count == 0 for size, count in zip(self.shape, parts, strict=True))
+        is_rows = split[axis] == Placement(0) and parts[0] == mesh[axis]
+        return local_shape(self.shape, self.after, mesh) if is_even and is_rows else None
 
     @functools.cached_property
     def _padded_shape(self) -> Shape:

@@ -38,8 +38,9 @@ class Stored:
 
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
         """This rank's part of the parameter or its gradient, sharing its memory."""
-        with torch.no_grad():
-            return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+        return (
+            torch_internals.local_part(tensor) if isinstance(tensor, DTensor) else tensor
+        ).detach()
 
     @functools.cached_property
     def box(self) -> Box:
@@ -59,7 +60,7 @@ class Stored:
         if isinstance(parameter, DTensor):
             local = local.to_dense()
             if parameter.grad is None:
-                parameter.grad = _as_dtensor(local, self.shape, self.layout, self.grid)
+                parameter.grad = torch_internals.distributed_like(parameter, local)
             else:
                 self.local(parameter.grad).add_(local)
         elif parameter.grad is None:

@@ -19,7 +19,7 @@ from planner import kinds, torch_internals
 from planner.adapt import adapt, as_planned
 from planner.capture.batch import read_batch
 from planner.capture.export import Purpose, Trace
-from planner.capture.slots import Slot, assign, tensor_slots
+from planner.capture.slots import Slot, assign
 from planner.capture.variants import Variants
 from planner.graph import Graph, Op
 from planner.plan import Plan
@@ -73,7 +73,7 @@ class Runner:
         return lowered
 
     def _slots(self) -> dict[str, Slot]:
-        slots = tensor_slots(self.variants.subject.model)
+        slots = self.variants.slots()
         for name, slot in slots.items():
             ours = name in self.stored and slot.tensor is self.stored[name].parameter
             if slot.kind == kinds.PARAMETER and not ours:

@@ -63,6 +63,18 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def local_part(distributed: Any) -> torch.Tensor:
+    """A DTensor's own tensor. Its public methods take many times as long."""
+    local: torch.Tensor = distributed._local_tensor
+    return local
+
+
+def distributed_like(distributed: Any, local: torch.Tensor) -> torch.Tensor:
+    """A DTensor that is laid out as another, from a part of the same shape, strides and dtype."""
+    result: torch.Tensor = type(distributed)(local, distributed._spec, requires_grad=False)
+    return result
+
+
 def tensor_tables(module: nn.Module) -> dict[str, dict[str, Any]]:
     """The dictionaries in which a module keeps its own tensors."""
     return {"parameter": module._parameters, "buffer": module._buffers, "attribute": vars(module)}

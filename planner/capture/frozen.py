@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from planner import torch_internals
+from planner.capture.watch import Watch
 
 Snapshot = dict[str, Hashable]
 
@@ -23,75 +24,92 @@ _INERT = (nn.Module, nn.Parameter, types.ModuleType, logging.Logger, type)
 _CONTAINERS = (list, dict, set)
 
 
-def model_snapshot(model: nn.Module) -> Snapshot:
+def model_snapshot(model: nn.Module, watch: Watch | None = None) -> Snapshot:
     """Every module's own attributes but its tensors, which each step reads afresh."""
     snapshot: Snapshot = {}
-    seen: dict[int, Hashable] = {}
+    watch = watch or Watch()
+    digest = _Digester(watch, closures=False)
     for path, module in model.named_modules():
         prefix = f"{path}." if path else ""
+        watch.mappings.append(vars(module))
         for key, value in vars(module).items():
-            if key not in torch_internals.MODULE_TABLES:
+            if key in torch_internals.MODULE_TABLES:
+                watch.mappings.append(value)
+            else:
                 is_tensor = isinstance(value, torch.Tensor)
-                snapshot[prefix + key] = torch.Tensor if is_tensor else _digest(value, _DEPTH, seen)
+                snapshot[prefix + key] = torch.Tensor if is_tensor else digest(value, _DEPTH)
+    watch.close()
     return snapshot
 
 
-def outside_snapshot(variables: Iterable[tuple[Mapping[str, Any], str]]) -> Snapshot:
+def outside_snapshot(variables: Iterable[tuple[Mapping[str, Any], str]], watch: Watch) -> Snapshot:
     """Variables outside the model: globals and class attributes that forward names."""
-    seen: dict[int, Hashable] = {}
-    return {
-        f"{key} (#{index})": _digest(table.get(key), _DEPTH, seen, closures=True)
+    digest = _Digester(watch, closures=True)
+    snapshot = {
+        f"{key} (#{index})": digest(watch.follow(functools.partial(table.get, key)), _DEPTH)
         for index, (table, key) in enumerate(variables)
     }
+    watch.close()
+    return snapshot
 
 
 def changed(before: Snapshot, after: Snapshot) -> list[str]:
     return [name for name in before | after if before.get(name, ...) != after.get(name, ...)]
 
 
-def _digest(value: Any, depth: int, seen: dict[int, Hashable], closures: bool = False) -> Hashable:
-    if type(value) in _EXACT or isinstance(value, enum.Enum):
-        return value
-    if isinstance(value, float | complex | np.generic):
-        return repr(value)  # NaN differs from itself
-    if isinstance(value, _CONTAINERS) and not value:
-        return ()
-    if id(value) in seen:
-        return seen[id(value)]
-    seen[id(value)] = None
-    digest: Hashable
-    if isinstance(value, nn.Parameter) or torch_internals.is_fake(value):
-        digest = torch.Tensor
-    elif isinstance(value, torch.Tensor):
-        digest = id(value), torch_internals.version(value)
-    elif isinstance(value, set | frozenset):
-        digest = frozenset(value)
-    elif isinstance(value, np.ndarray):
-        digest = hash(value.tobytes())
-    elif (state := _generator_state(value)) is not None:
-        digest = "random state", state
-    elif depth == 0:
-        digest = None
-    else:
-        parts = _parts(value, closures)
-        digest = tuple((key, _digest(part, depth - 1, seen, closures)) for key, part in parts)
-    seen[id(value)] = digest
-    return digest
+class _Digester:
+    """It leaves in the watch everything that could make a digest differ."""
 
+    def __init__(self, watch: Watch, closures: bool) -> None:
+        self._watch, self._closures = watch, closures
+        self._seen: dict[int, Hashable] = {}
 
-def _parts(value: Any, closures: bool) -> Iterator[tuple[Hashable, Any]]:
-    if isinstance(value, dict):
-        yield from value.items()
-    elif isinstance(value, list | tuple):
-        yield from enumerate(value)
-    elif isinstance(value, functools.partial):
-        yield from enumerate((value.func, value.args, value.keywords))
-    elif isinstance(value, types.FunctionType | types.MethodType):
-        yield value.__code__, None
-        for cell in (getattr(value, "__closure__", None) or ()) if closures else ():
-            yield None, _cell_contents(cell)
-    elif not isinstance(value, _INERT):
-        yield from getattr(value, "__dict__", {}).items()
+    def __call__(self, value: Any, depth: int) -> Hashable:
+        if type(value) in _EXACT or isinstance(value, enum.Enum):
+            return value
+        if isinstance(value, float | complex | np.generic):
+            return repr(value)  # NaN differs from itself
+        if isinstance(value, _CONTAINERS) and not value:
+            self._watch.add(value)
+            return ()
+        if id(value) not in self._seen:
+            self._seen[id(value)] = None
+            self._seen[id(value)] = self._of_object(value, depth)
+        return self._seen[id(value)]
+
+    def _of_object(self, value: Any, depth: int) -> Hashable:
+        read = self._watch.read
+        if isinstance(value, nn.Parameter) or torch_internals.is_fake(value):
+            return torch.Tensor
+        if isinstance(value, torch.Tensor):
+            return id(value), read(lambda: torch_internals.version(value))
+        if isinstance(value, set | frozenset):
+            self._watch.add(value)
+            return frozenset(value)
+        if isinstance(value, np.ndarray):
+            return read(lambda: hash(value.tobytes()))
+        if _generator_state(value) is not None:
+            return "random state", read(lambda: _generator_state(value))
+        if depth == 0:
+            return None
+        return tuple((key, self(part, depth - 1)) for key, part in self._parts(value))
+
+    def _parts(self, value: Any) -> Iterator[tuple[Hashable, Any]]:
+        watch = self._watch
+        if isinstance(value, dict | list | tuple):
+            watch.add(value)
+            yield from value.items() if isinstance(value, dict) else enumerate(value)
+        elif isinstance(value, functools.partial):
+            yield from enumerate((value.func, value.args, value.keywords))
+        elif isinstance(value, types.FunctionType | types.MethodType):
+            yield watch.follow(lambda: value.__code__), None
+            for cell in (getattr(value, "__closure__", None) or ()) if self._closures else ():
+                yield None, watch.follow(functools.partial(_cell_contents, cell))
+        elif not isinstance(value, _INERT):
+            table = watch.follow(lambda: getattr(value, "__dict__", None))
+            if table is not None:
+                watch.mappings.append(table)
+                yield from table.items()
 
 
 def _cell_contents(cell: types.CellType) -> Any:

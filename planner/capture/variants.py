@@ -17,12 +17,14 @@ from planner.capture.convert import convert
 from planner.capture.export import Purpose, Subject, Trace, export, refuse_what_capture_drops
 from planner.capture.masks import MaskReader, Pattern, simplify_attention
 from planner.capture.slots import Slot, tensor_slots
+from planner.capture.watch import Watch
 from planner.graph import Graph
 
 _MOST_TRACES = 16
 _MOST_SHAPES = 256
 _MOST_SYMBOLIC_TRACES = 3  # a model that pins its sizes anyway is exported faster without symbols
 _CHANGES_BEFORE_WARNING = 3
+_NO_MODULES = torch.nn.Module()
 
 
 class Sized:
@@ -46,7 +48,8 @@ class _Entry:
 
     def __init__(self, trace: Trace, attributes: frozen.Snapshot) -> None:
         self.trace, self.attributes = trace, attributes
-        self.variables = frozen.outside_snapshot(trace.variables)
+        self._watch = Watch()  # of the variables, when they were last as in the trace
+        self.variables = frozen.outside_snapshot(trace.variables, self._watch)
         self.unread = trace.unread_buffers()
         self.sized = functools.lru_cache(_MOST_SHAPES)(self._sized)
 
@@ -57,8 +60,10 @@ class _Entry:
     def changes(
         self, subject: Subject, slots: dict[str, Slot], attributes: frozen.Snapshot
     ) -> list[str]:
-        if attributes != self.attributes:
-            return frozen.changed(self.attributes, attributes)
+        if attributes is not self.attributes:
+            if attributes != self.attributes:
+                return frozen.changed(self.attributes, attributes)
+            self.attributes = attributes
         known = self.trace.tensors
         tensors = [
             name
@@ -67,9 +72,13 @@ class _Entry:
             or name not in known
             or (name not in self.unread and known[name][1] != subject.describe(slots[name]))
         ]
-        return tensors or frozen.changed(
-            self.variables, frozen.outside_snapshot(self.trace.variables)
-        )
+        if tensors or self._watch.is_unchanged():
+            return tensors
+        watch = Watch()
+        now = frozen.outside_snapshot(self.trace.variables, watch)
+        if now == self.variables:
+            self._watch = watch
+        return frozen.changed(self.variables, now)
 
 
 class Variants:
@@ -77,14 +86,26 @@ class Variants:
         self.subject = subject
         self._entries: list[_Entry] = []  # the latest first
         self._changes = 0
+        self._watch = Watch()
+        self._slots: dict[str, Slot] = {}
+        self._attributes: frozen.Snapshot = {}
+
+    def slots(self) -> dict[str, Slot]:
+        """The model's tensors now. The model is walked only if something in it has changed."""
+        if self._watch.is_unchanged():
+            refuse_what_capture_drops(_NO_MODULES, self._slots)
+        else:
+            model, watch = self.subject.model, Watch()
+            slots = tensor_slots(model)
+            refuse_what_capture_drops(model, slots)
+            self._attributes = frozen.model_snapshot(model, watch)
+            self._slots, self._watch = slots, watch
+        return self._slots
 
     def at(
         self, batch: Batch, shapes: tuple[Shape, ...], purpose: Purpose, pinned: Sequence[str] = ()
     ) -> Sized:
-        model = self.subject.model
-        slots = tensor_slots(model)
-        refuse_what_capture_drops(model, slots)
-        attributes = frozen.model_snapshot(model)
+        slots, attributes = self.slots(), self._attributes
         other_sizes = 0
         changed: list[str] = []
         for entry in self._entries:

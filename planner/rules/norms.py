@@ -1,11 +1,13 @@
 """Normalisation layers. Batch norm is synchronised: it always sees the global batch."""
 
+import functools
 from typing import Any
 
 import torch
 
 from planner.graph import Op
 from planner.rules.rule import Exchange, Rule, Site, dims, rule, spec, uniform, words
+from planner.rules.split_batch_norm import Normalise, statistics
 
 _PER_CHANNEL = dict.fromkeys(("weight", "bias", "running_mean", "running_var"), "d1")
 
@@ -65,26 +67,12 @@ def batch_norm(op: Op) -> Rule:
 def _synchronised(
     site: Site, exchanges: tuple[Exchange, ...], count: int, args: dict[str, Any]
 ) -> list[torch.Tensor]:
-    image = args["input"]
-    precise = image.to(torch.promote_types(image.dtype, torch.float32))
-    variance, mean = torch.var_mean(precise, [0, *range(2, image.dim())], correction=0)
-    share = image.numel() / image.shape[1] / count
-    centre = site.exchange(exchanges[0], mean.detach() * share) if len(exchanges) > 1 else 0.0
-    offset = mean.double() - centre
-    moments = torch.stack([offset, variance.double() + offset.square()])
-    offset, square = site.exchange(exchanges[-1], moments * share)
-    mean, variance = centre + offset, (square - offset.square()).clamp_min(0)
-
-    scale = (variance + args["eps"]).rsqrt()
-    if args["weight"] is not None:
-        scale = scale * args["weight"]
-    shift = -mean * scale if args["bias"] is None else args["bias"] - mean * scale
-    shape = (-1,) + (1,) * (image.dim() - 2)
-    shift, scale = (tensor.to(precise.dtype).view(shape) for tensor in (shift, scale))
-    results = [torch.addcmul(shift, precise, scale).to(image.dtype)]
-
-    batch = {"running_mean": mean, "running_var": variance * (count / (count - 1))}
+    *centring, total = (functools.partial(site.exchange, exchange) for exchange in exchanges)
+    found = statistics(args["input"], count, total, centring[0] if centring else None)
+    operands = args["input"], args["weight"], args["bias"]
+    results = [Normalise.apply(*operands, found, args["eps"], total)]
+    batch = {"running_mean": found.mean, "running_var": found.variance * (count / (count - 1))}
     for name, statistic in batch.items():
         if (running := args[name]) is not None:
-            results.append(running.lerp(statistic.detach().to(running.dtype), args["momentum"]))
+            results.append(running.lerp(statistic.to(running.dtype), args["momentum"]))
     return results

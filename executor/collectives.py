@@ -20,7 +20,6 @@ Transpose = Callable[[torch.Tensor], torch.Tensor | None]
 # Newer releases of torch renamed these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-_PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)  # for any backend
 
 
 def all_reduce(tensor: torch.Tensor, grid: Grid, axes: Axes) -> torch.Tensor:
@@ -33,8 +32,16 @@ def all_reduce(tensor: torch.Tensor, grid: Grid, axes: Axes) -> torch.Tensor:
 def all_gather(tensor: torch.Tensor, grid: Grid, axes: Axes) -> torch.Tensor:
     """Every device's tensor, stacked."""
     stacked = tensor.new_empty((grid.size(axes), *tensor.shape))
-    _all_gather(_bytes(stacked), _bytes(tensor), group=grid.group(axes))
+    gather_into(stacked, tensor, group=grid.group(axes))
     return stacked
+
+
+def gather_into(received: torch.Tensor, sent: torch.Tensor, **how: Any) -> Any:
+    return _all_gather(_bytes(received), _bytes(sent), **how)
+
+
+def scatter_into(received: torch.Tensor, sent: torch.Tensor, **how: Any) -> Any:
+    return _reduce_scatter(received.view(-1), sent.view(-1), **how)
 
 
 def keep_on_first(tensor: torch.Tensor, grid: Grid, axes: Axes) -> torch.Tensor:
@@ -78,7 +85,12 @@ class Move:
             held = blocks.shards(self.before, grid.shape)
             mine = blocks.take(tensor, held, self.after, axes, grid.shape, grid.coordinates)
             return mine.clone(memory_format=torch.contiguous_format)
-        return self._unpacked(self._send(tensor, background=False)[0])
+        if self.kind == PAD:
+            mine = self.packed(tensor)[0]
+            stacked = mine.new_zeros((grid.size(axes), *mine.shape))
+            stacked[grid.index(axes)] = mine
+            return self.unpacked(stacked)
+        return self.unpacked(self._send(tensor, background=False)[0])
 
     def start(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Set a collective going in the background. The function returned waits for its result.
@@ -92,48 +104,44 @@ class Move:
             received, work, _ = flight.pop()
             work.wait()
             del work, _
-            return self._unpacked(received)
+            return self.unpacked(received)
 
         return finish
 
     def _send(self, tensor: torch.Tensor, background: bool) -> tuple[torch.Tensor, Any, object]:
         """The buffer that receives, the work if in the background, and what must live as long."""
-        grid, axes, mesh = self.grid, self.axes, self.grid.shape
-        if self.kind == PAD:
-            tensor = blocks.resize(tensor, self._padded_shape)
-            received = tensor.new_zeros((grid.size(axes), *tensor.shape))
-            received[grid.index(axes)] = tensor
-            return received, None, None
+        grid, axes = self.grid, self.axes
         how: dict[str, Any] = {"group": grid.group(axes, background), "async_op": background}
         if self.kind == ALL_REDUCE:
             total = tensor.clone(memory_format=torch.contiguous_format)
             return total, dist.all_reduce(total, **how), None
-        if (
-            self._flat_shape
-            and tensor.is_contiguous()
-            and not (tensor.is_conj() or tensor.is_neg())
-        ):
-            received, sent = tensor.new_empty(self._flat_shape), tensor
-            if self.kind == REDUCE_SCATTER:
-                return received, _reduce_scatter(received, sent, **how), sent
-            if tensor.dtype in _PLAIN_DTYPES:
-                return received, _all_gather(received, sent, **how), sent
-        sent = blocks.resize(tensor, self._padded_shape)
+        sent = self.packed(tensor)
+        rows = 1 if self.kind == REDUCE_SCATTER else grid.size(axes)
+        received = sent.new_empty((rows, *sent.shape[1:]))
         if self.kind == ALL_GATHER:
-            received, sent = sent.new_empty((grid.size(axes), *sent.shape)), _bytes(sent)
-            return received, _all_gather(_bytes(received), sent, **how), sent
-        held, new = blocks.shards(self.before, mesh), blocks.shards(self.after, mesh, axes)
-        sent = blocks.cut(sent, held, new)
+            sent = sent.contiguous()
+            return received, gather_into(received, sent, **how), sent
         if self.kind == REDUCE_SCATTER:
-            received = sent.new_empty((1, *sent.shape[1:]))
-            return received, _reduce_scatter(received.view(-1), sent.view(-1), **how), sent
+            return received, scatter_into(received, sent, **how), sent
         assert self.kind == ALL_TO_ALL
-        received, sent = sent.new_empty(sent.shape), _bytes(sent)
-        return received, dist.all_to_all_single(_bytes(received), sent, **how), sent
+        return received, dist.all_to_all_single(_bytes(received), _bytes(sent), **how), sent
 
-    def _unpacked(self, received: torch.Tensor) -> torch.Tensor:
-        if self.kind == ALL_REDUCE or received.shape == self._flat_shape:
+    def packed(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The blocks to send, padded and stacked. A gather sends all devices the same one."""
+        mesh = self.grid.shape
+        if self._flat_shape and self.kind == REDUCE_SCATTER:
+            return tensor.contiguous().view(-1, *self._flat_shape)
+        tensor = blocks.resize(tensor, self._padded_shape)
+        if self.kind in (ALL_GATHER, PAD):
+            return tensor.unsqueeze(0)
+        held, new = blocks.shards(self.before, mesh), blocks.shards(self.after, mesh, self.axes)
+        return blocks.cut(tensor, held, new)
+
+    def unpacked(self, received: torch.Tensor) -> torch.Tensor:
+        if self.kind == ALL_REDUCE:
             return received
+        if self._flat_shape:
+            return received.view(self._flat_shape)
         held, old, shape = self._arrival
         return blocks.resize(blocks.join(received, held, old), shape)
 

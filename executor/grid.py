@@ -13,6 +13,12 @@ from costmodel.layout import Axes, Shape
 from costmodel.mesh import rank_groups
 from planner.graph import Op
 
+_meshes: dict[int, DeviceMesh] = {}  # by identity, since a user's own mesh may equal one of these
+
+
+def is_our_mesh(mesh: DeviceMesh) -> bool:
+    return id(mesh) in _meshes
+
 
 class Grid:
     """Without a `backend`, it has the default group's."""
@@ -22,6 +28,7 @@ class Grid:
         self.coordinates = tuple(map(int, np.unravel_index(dist.get_rank(), shape)))
         own: Any = dict.fromkeys(range(len(shape)), backend) if backend else None
         self.device_mesh: DeviceMesh = init_device_mesh(device.type, shape, backend_override=own)
+        _meshes[id(self.device_mesh)] = self.device_mesh
         self._groups: dict[Axes, dist.ProcessGroup | None] = {}
         self._background_groups: dict[Axes, dist.ProcessGroup] = {}
 

@@ -1,6 +1,8 @@
 """A program as one generated function, which makes one rank's calls on plain local tensors."""
 
 import functools
+import itertools
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -8,6 +10,7 @@ import torch
 from costmodel.layout import Layout
 from executor.calls import KERNEL_ERRORS, Call, Run
 from executor.compiling import Statement, Stretch
+from executor.convoys import Convoy
 from executor.grid import Grid
 from executor.source import Source, listed
 from executor.ways import Mover, regather_in_backward
@@ -39,6 +42,8 @@ class _Writer:
         self._graph, self._program, self._grid, self._compiles = graph, program, grid, compiles
         self._schedule, self._by_rows = Schedule.of(graph, program), graph.downstream_of(ROWS)
         self._prefetch = Prefetch.of(self._schedule, program)
+        sizes = Counter(self._prefetch.convoy.values())
+        self._convoys = {number: (Convoy(size), Convoy(size)) for number, size in sizes.items()}
         self._source = Source()
         self._held, self._errors = map(self._source.constant, (Held, KERNEL_ERRORS))
         self._names: dict[Way, str] = {}
@@ -50,6 +55,8 @@ class _Writer:
 
     def write(self) -> Callable[[Run, Fetch], None]:
         prefetch, window = self._prefetch, 0
+        for convoy in itertools.chain(*self._convoys.values()):
+            self._line(f"{self._source.constant(convoy)}.clear()")
         for op, frees in running_order(self._graph):
             if self._compiles and window != (window := windows(self._graph)[op]):
                 self._end_stretch()
@@ -135,7 +142,8 @@ class _Writer:
         value, producer = carried(way), self._graph.producer[carried(way)]
         made = self._program.by_name[producer.name].outputs[producer.outputs.index(value)]
         start = made.layout if isinstance(way, Value) else made.shared_layout
-        return Mover(way, start, self._schedule, self._grid, self._prefetch.background.get(way))
+        step, convoy = self._prefetch.background.get(way), self._prefetch.convoy.get(way, 0)
+        return Mover(way, start, self._schedule, self._grid, step, self._convoys.get(convoy))
 
     def _line(self, text: str) -> None:
         self._end_stretch()

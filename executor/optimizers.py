@@ -19,6 +19,7 @@ from torch.optim.optimizer import (
 from torch.overrides import TorchFunctionMode
 
 from costmodel.errors import ShardwrightError
+from executor import local_steps
 from executor.parameters import was_replaced
 from planner import torch_internals
 from planner.graph import map_leaves
@@ -123,11 +124,16 @@ def watch_optimizers() -> None:
                 "this optimizer holds the parameters that the model had before parallelize. "
                 "Create it afterwards, from parallel.parameters()."
             )
-        is_watched = type(optimizer) in _ELEMENTWISE or optimizer in entered
-        if not is_watched and any(isinstance(p, DTensor) for p in parameters):
+        if optimizer in entered or not any(isinstance(p, DTensor) for p in parameters):
+            return
+        if type(optimizer) in _ELEMENTWISE:
+            local_steps.before_step(optimizer)
+        else:
             entered[optimizer] = _AsOnOneDevice().__enter__()
 
     def after(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if type(optimizer) in _ELEMENTWISE:
+            local_steps.after_step(optimizer)
         if mode := entered.pop(optimizer, None):
             mode.__exit__(None, None, None)
             if mode.has_diverged:

@@ -8,12 +8,13 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from costmodel.layout import Layout
 from executor.collectives import Move, Transform, differentiable
+from executor.convoys import Convoy, Seat
 from executor.grid import Grid
 from planner.plan import ACCUMULATED
 from planner.recipes import Held, Recipe
@@ -36,6 +37,14 @@ class MicroBatches:
     markers: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
 
 
+class Leg(Protocol):
+    """One step, to run at once or to start in the background."""
+
+    def __call__(self, tensor: torch.Tensor, /) -> torch.Tensor: ...
+
+    def start(self, tensor: torch.Tensor, /) -> Finish: ...
+
+
 def recipe_for(held: Tensor) -> Recipe:
     return held.recipe or Recipe.of(held.item.detach())
 
@@ -44,7 +53,13 @@ class Mover:
     """The step at `background`, if any, runs while others compute, and so does its transpose."""
 
     def __init__(
-        self, way: Way, start: Layout, schedule: Schedule, grid: Grid, background: int | None = None
+        self,
+        way: Way,
+        start: Layout,
+        schedule: Schedule,
+        grid: Grid,
+        background: int | None = None,
+        convoys: tuple[Convoy, Convoy] | None = None,
     ) -> None:
         value, steps = carried(way), schedule.paths[way]
         layouts = [start, *(step.layout for step in steps)]
@@ -52,11 +67,15 @@ class Mover:
             Move(step.kind, step.axes, value.shape, before, step.layout, grid)
             for before, step in zip(layouts, steps, strict=False)
         ]
+        there: list[Leg] = list(moves)
+        back: list[Leg] = [move.transposed() for move in reversed(moves)]
+        if convoys:  # the way has one step
+            there, back = [Seat(moves[0], convoys[0])], [Seat(moves[0].transposed(), convoys[1])]
         transposes = [
-            _Widened(move.transposed()) if step.widens else move.transposed()
-            for move, step in zip(reversed(moves), reversed(steps), strict=True)
+            _Widened(move) if step.widens else move
+            for move, step in zip(back, reversed(steps), strict=True)
         ]
-        self._there = _Chain(moves, background or 0)
+        self._there = _Chain(there, background or 0)
         self._back = _Chain(transposes, len(moves) - 1 - (background or 0))
         self._once, self._repeated = schedule.moves_once(way), way in schedule.repeated
         self._accumulates = schedule.hold(way) == ACCUMULATED
@@ -156,7 +175,7 @@ class _Node(torch.autograd.Function):
 class _Widened(NamedTuple):
     """A move that sums in float32."""
 
-    move: Move
+    move: Leg
 
     def __call__(self, gradient: torch.Tensor) -> torch.Tensor:
         return self.move(gradient.float()).to(gradient.dtype)
@@ -167,7 +186,7 @@ class _Widened(NamedTuple):
 
 
 class _Chain(NamedTuple):
-    moves: Sequence[Move | _Widened]
+    moves: Sequence[Leg]
     background: int
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -57,10 +57,10 @@ def _planned(
     cost = price(setting.roles[op], strategy, mesh, setting.optimizer)
     memory = Memory() if op in schedule.dropped else cost.memory
 
-    def move(way: Way) -> tuple[tuple[Step, ...], str, int | None, str]:
+    def move(way: Way) -> tuple[tuple[Step, ...], str, int | None, str, int]:
         nonlocal memory
         if way not in schedule.paths:
-            return (), KEPT, None, ""
+            return (), KEPT, None, "", 0
         value, leg = carried(way), setting.retention.leg(way)
         if leg.keeps_copy and way not in schedule.dropped:
             before, after = (
@@ -72,13 +72,9 @@ def _planned(
         steps, (forward, backward) = schedule.paths[way], schedule.runs(way)
         if forward * backward > 1:
             steps = tuple(replace(x, forward_runs=forward, backward_runs=backward) for x in steps)
-        waiter = prefetch.needed_by.get(way)
-        return (
-            steps,
-            schedule.hold(way),
-            prefetch.background.get(way),
-            waiter.name if waiter else "",
-        )
+        needed_by = prefetch.needed_by[way].name if way in prefetch.needed_by else ""
+        step, convoy = prefetch.background.get(way), prefetch.convoy.get(way, 0)
+        return steps, schedule.hold(way), step, needed_by, convoy
 
     inputs = []
     for position, (value, layout) in enumerate(zip(op.inputs, strategy.inputs, strict=True)):

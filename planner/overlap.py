@@ -29,6 +29,7 @@ class _Transfer(NamedTuple):
     time_s: float
     trip: Trip
     is_once: bool  # in forward, only the first micro-batch runs it; in backward, only the last
+    convoy: int = 0
 
 
 def hidden_s(program: Program) -> dict[Trip, float]:
@@ -37,12 +38,22 @@ def hidden_s(program: Program) -> dict[Trip, float]:
     if program.overlap:
         clocks = _Clocks(program)
         for transfers in clocks.forward(), clocks.backward():
-            queue = sorted(transfers, key=lambda transfer: transfer.start_s)
+            queue = sorted(_together(list(transfers)), key=lambda transfer: transfer.start_s)
             usual = [transfer for transfer in queue if not transfer.is_once]
             for runs, running in (1, queue), (program.micro_batches - 1, usual):
                 for trip, time_s in _play(running, program.overlap) if runs else ():
                     hidden[trip] += runs * time_s
     return dict(hidden)
+
+
+def _together(transfers: list[_Transfer]) -> Iterator[_Transfer]:
+    """A convoy sets out with its last member, and is due with its first."""
+    spans: dict[tuple[int, str], tuple[float, float]] = {}
+    for start_s, due_s, _, trip, _, convoy in transfers:
+        known = spans.get((convoy, trip.leg), (start_s, due_s))
+        spans[convoy, trip.leg] = max(start_s, known[0]), min(due_s, known[1])
+    for each in transfers:
+        yield _Transfer(*spans[each.convoy, each.trip.leg], *each[2:]) if each.convoy else each
 
 
 def _play(queue: list[_Transfer], overlap: float) -> Iterator[tuple[Trip, float]]:
@@ -86,6 +97,7 @@ class _Clocks:
                 end.steps[end.background_step or 0].forward_s,
                 Trip(THERE, op.name, position),
                 end.hold != AGAIN,
+                end.convoy,
             )
 
     def backward(self) -> Iterator[_Transfer]:
@@ -98,13 +110,14 @@ class _Clocks:
                 start_s = clock_s[self._opens.get(window + 2, -1)]
                 due_s = clock_s[self._at[end.needed_by] + 1]
                 trip = Trip(AGAIN_FOR_BACKWARD, op.name, position)
-                yield _Transfer(start_s, due_s, step.forward_s, trip, False)
+                yield _Transfer(start_s, due_s, step.forward_s, trip, False, end.convoy)
             if step.backward_s is not None:
                 start_s = clock_s[self._at[op.name] + (position >= len(op.inputs))]
                 due_s = clock_s[self._opens[op.window - 1]]
                 ready_s[self._parameter(op, position)] = due_s
                 trip = Trip(BACK, op.name, position)
-                yield _Transfer(start_s, due_s, step.backward_s, trip, end.hold == ACCUMULATED)
+                is_once = end.hold == ACCUMULATED
+                yield _Transfer(start_s, due_s, step.backward_s, trip, is_once, end.convoy)
         start_s = 0.0
         for position, bucket in enumerate(program.buckets):
             if bucket.background:

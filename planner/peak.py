@@ -55,6 +55,13 @@ class _Step:
         self._graph, self._mesh, self._ledger = setting.graph, assignment.mesh, Ledger()
         self._block = functools.partial(Block, self._ledger)
         self._needs = {way: self._needs_of(way) for way in schedule.paths}
+        self._convoy_bytes: dict[Way, int] = {}  # under its first way; a convoy is a copy
+        firsts: dict[int, Way] = {}
+        for way, number in self._prefetch.convoy.items():
+            first = firsts.setdefault(number, way)
+            size = self._convoy_bytes.get(first, 0) + schedule.paths[way][0].bytes
+            self._convoy_bytes[first] = size
+        self._first_aboard = {way: firsts[number] for way, number in self._prefetch.convoy.items()}
         self._tape: dict[Op, tuple[list[Recipe], Any]] = {}  # what to make again; what is saved
         self._collected: dict[Op, int] = {}
         self._weights: dict[Way, Block] = {}
@@ -182,7 +189,9 @@ class _Step:
         schedule = self._schedule
         if way not in schedule.paths:
             return held
-        self._flights.pop(way, None)
+        if way in self._flights:
+            self._ledger.briefly(self._convoy_bytes.get(way, 0))
+            del self._flights[way]
         if schedule.moves_once(way):
             if way not in self._weights:
                 self._weights[way] = self._moved(way, held.item)
@@ -197,9 +206,12 @@ class _Step:
         return Held(self._moved(way, held.item), recipe)
 
     def _set_out(self, way: Way, block: Block) -> list[Block]:
-        return [self._block(GATHERED, self._needs[way].flight_there_bytes), block]
+        needs = self._needs[way]
+        copy_bytes = needs.back[0].result_bytes if way in self._first_aboard else 0
+        return [self._block(GATHERED, needs.flight_there_bytes + copy_bytes), block]
 
     def _landed(self, way: Way, flight: list[Block]) -> Block:
+        self._ledger.briefly(self._convoy_bytes.get(self._first_aboard.get(way, way), 0))
         del flight[0]
         return self._moved(way, flight.pop())
 
@@ -290,11 +302,12 @@ class _Step:
     def _send_ahead(self, way: Way, gradient: Any) -> None:
         self._send(way, gradient)
         del gradient
-        needs = self._needs[way]
+        needs, width = self._needs[way], max(1, 4 // carried(way).dtype.itemsize)
         size = needs.flight_back_bytes
         if way in self._sums:  # it is what is sent, and is counted already
-            size = max(1, 4 // carried(way).dtype.itemsize) * needs.back[-1].result_bytes
+            size = width * needs.back[-1].result_bytes
         self._flights[way] = self._block(TEMPORARIES, size)
+        self._ledger.briefly(width * self._convoy_bytes.get(way, 0))
 
     def _receive(self, way: Way) -> Any:
         if way in self._sums:

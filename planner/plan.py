@@ -33,7 +33,8 @@ class PlannedInput:
     """An output of the op named `op`, brought by `steps` from its shared layout to `layout`.
 
     The step at `background_step` and its transpose run while other ops compute. If it also runs
-    again for backward, `needed_by` names the op whose backward waits for that.
+    again for backward, `needed_by` names the op whose backward waits for that. Ends with the same
+    `convoy`, other than 0, share one call each way. Each is priced as if it went alone.
     """
 
     op: str
@@ -43,6 +44,7 @@ class PlannedInput:
     hold: str = KEPT
     background_step: int | None = None
     needed_by: str = ""
+    convoy: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class PlannedOutput:
     hold: str = KEPT
     background_step: int | None = None
     needed_by: str = ""
+    convoy: int = 0
 
     @property
     def shared_layout(self) -> Layout:
@@ -179,6 +182,15 @@ class Program:
     def collectives(self) -> list[Collective]:
         return [*(call for op in self.ops for call in op.collectives()), *self.final_collectives()]
 
+    def call_counts(self) -> Counter[str]:
+        """By kind, the collectives that a step really calls: a convoy is one."""
+        counts, convoys = Counter(call.kind for call in self.collectives()), set()
+        for end in (end for op in self.ops for end in op.ends if end.convoy):
+            if end.convoy in convoys:
+                counts.subtract(call.kind for call in end.steps[0].collectives())
+            convoys.add(end.convoy)
+        return counts
+
     @functools.cached_property
     def hidden_s(self) -> float:
         """The time of background collectives that compute hides."""
@@ -243,7 +255,7 @@ class Plan:
 
     def summary(self) -> dict[str, Any]:
         """The plan's figures. All are predicted, but `capture_s` and `search_s`."""
-        counts = Counter(call.kind for call in self.program.collectives())
+        counts = self.program.call_counts()
         return {
             "mesh": list(self.program.mesh),
             "stages": 1,

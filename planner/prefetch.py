@@ -5,8 +5,9 @@ the transpose: its gradient sets out at the use, and is waited for when that ear
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
+from costmodel.collectives import ALL_GATHER
 from costmodel.mesh import Mesh
 from costmodel.redistribution import LOCAL_KINDS
 from planner.graph import Op, Use
@@ -14,6 +15,9 @@ from planner.kinds import PARAMETER
 from planner.plan import Program
 from planner.schedule import Schedule, Way, carried, running_order, saves_own_work
 from planner.windows import windows
+
+_SMALL_BYTES = 4 * 2**20  # copying a larger weight out of a convoy costs more than a call does
+_CONVOY_BYTES = 32 * 2**20
 
 
 def overlaps(mesh: Mesh) -> bool:
@@ -33,6 +37,7 @@ class Prefetch:
         # Before the backward of the last op of a window: the ways to start again.
         self.again: defaultdict[Op, list[Way]] = defaultdict(list)
         self.needed_by: dict[Way, Op] = {}  # the op whose backward waits for one of those
+        self.convoy: dict[Way, int] = {}  # equal for gathers that go as one
         if background:
             order = [op for op, _ in running_order(schedule.graph)]
             position = {op: at for at, op in enumerate(order)}
@@ -52,11 +57,13 @@ class Prefetch:
                 if window.get(place) and not place.on_host and can_set_out(schedule, way):
                     times_s = [(step.kind not in LOCAL_KINDS, step.time_s) for step in steps]
                     background[way] = times_s.index(max(times_s))
-        return Prefetch(schedule, window, background)
+        prefetch = Prefetch(schedule, window, background)
+        prefetch._form_convoys()
+        return prefetch
 
     @staticmethod
     def of(schedule: Schedule, program: Program) -> "Prefetch":
-        window, background = {}, {}
+        window, background, convoy = {}, {}, {}
         for op in schedule.graph.ops:
             planned = program.by_name[op.name]
             ways: list[Way] = [*(Use(op, at) for at in range(len(op.inputs))), *op.outputs]
@@ -64,7 +71,30 @@ class Prefetch:
             for way, end in zip(ways, planned.ends, strict=True):
                 if end.background_step is not None:
                     background[way] = end.background_step
-        return Prefetch(schedule, window, background)
+                if end.convoy:
+                    convoy[way] = end.convoy
+        prefetch = Prefetch(schedule, window, background)
+        prefetch.convoy = convoy
+        return prefetch
+
+    def _form_convoys(self) -> None:
+        """Small gathers that set out, return and set out again alike go together."""
+        schedule, formed = self._schedule, []
+        filling: dict[Hashable, tuple[list[Way], int]] = {}
+        for way in (x for tasks in self.ahead.values() for x in tasks if not isinstance(x, Op)):
+            step, *others = schedule.paths[way]
+            if not others and step.kind == ALL_GATHER and step.bytes <= _SMALL_BYTES:
+                again = self.window[self.needed_by[way]] if way in self.needed_by else None
+                when = self.window[self._place(way)], again, schedule.hold(way)
+                key = when, step.axes, carried(way).dtype, step.widens, step.backward_s is None
+                ways, size = filling.get(key, ([], 0))
+                if not ways or size + step.bytes > _CONVOY_BYTES:
+                    ways, size = [], 0
+                    formed.append(ways)
+                ways.append(way)
+                filling[key] = ways, size + step.bytes
+        for number, ways in enumerate((ways for ways in formed if len(ways) > 1), 1):
+            self.convoy |= dict.fromkeys(ways, number)
 
     def _place(self, way: Way) -> Op:
         return way.op if isinstance(way, Use) else self._schedule.graph.producer[way]

@@ -16,6 +16,7 @@ from planner.words import (
     Row,
     count_calls,
     counted,
+    kind_text,
     memory_text,
     mesh_text,
     printable,
@@ -31,10 +32,12 @@ def screen(plan: Plan) -> str:
     program, memory = plan.program, plan.program.memory
     moving_s = max(0.0, sum(call.time_s for call in program.collectives()) - program.hidden_s)
     hidden = f"; compute hides {format_seconds(program.hidden_s)} more" * bool(program.hidden_s)
+    counts = (+program.call_counts()).most_common()
+    calls = ", ".join(f"{count} {kind_text(kind)}" for kind, count in counts)
     lines = [
         f"Plan for {plan.cluster.name}: mesh {mesh_text(program.mesh)}, mode {plan.mode}",
         f"Predicted step: {format_seconds(program.time_s)}, of which {format_seconds(moving_s)} "
-        f"in collectives ({count_calls(program.collectives()) or 'none'}){hidden}",
+        f"in collectives ({calls or 'none'}){hidden}",
         f"Predicted memory: {format_bytes(memory.total_bytes)} of "
         f"{format_bytes(plan.memory_limit_bytes)} a device ({memory_text(memory)})",
         *(f"Saves memory by: {text}" for text in [savings_text(plan)] if text),

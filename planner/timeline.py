@@ -6,6 +6,7 @@ backward, whose events stand for all their runs.
 """
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -73,6 +74,29 @@ def timeline(program: Program) -> list[Event]:
     if events:
         events[-1] = replace(events[-1], memory=_fuller(events[-1].memory, unshown))
     return events
+
+
+def background_lane(events: list[Event]) -> list[tuple[Event, float, float]]:
+    """Each background collective, with when it starts and how long it runs, hidden or not.
+
+    A gather is drawn to end at its use, and a sum to start when its gradient is ready. Each then
+    moves as far as it must for them to run one at a time, within the step.
+    """
+    spans = []
+    for event in events:
+        if event.background and event.collective:
+            early_s = 0.0 if event.collective.backward else event.hidden_s
+            spans.append((event.start_s - early_s, event.time_s + event.hidden_s, event))
+    spans.sort(key=lambda span: span[0])
+    latest_s, free_s = [events[-1].start_s + events[-1].time_s] if spans else [], 0.0
+    for start_s, time_s, event in reversed(spans):
+        is_gather = event.collective and not event.collective.backward
+        latest_s.append(min(latest_s[-1] - time_s, start_s if is_gather else math.inf))
+    lane = []
+    for (start_s, time_s, event), last_s in zip(spans, reversed(latest_s), strict=False):
+        lane.append((event, max(free_s, min(start_s, last_s)), time_s))
+        free_s = lane[-1][1] + time_s
+    return lane
 
 
 def peak_place(program: Program) -> tuple[str, PlannedOp | None] | None:

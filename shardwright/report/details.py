@@ -179,7 +179,12 @@ def _tensor(program: Program, shape: Shape, dtype: str, end: End) -> Tensor:
         words.append(f"a partial sum on {axes_text(axes)}")
     if local != shape and (axes := axes_with(layout, REPLICATE, mesh)):
         words.append(f"repeated on {axes_text(axes)}")
-    steps = tuple(_step_text(step, repeats(program, end), end.hold) for step in end.steps)
+    company = " with other small weights" * bool(end.convoy)
+    steps = tuple(
+        _step_text(step, repeats(program, end), end.hold)
+        + f"; in the background{company}" * (at == end.background_step)
+        for at, step in enumerate(end.steps)
+    )
     return Tensor(shape, dtype, layout, ", ".join(words), steps)
 
 

@@ -93,6 +93,8 @@ def _plan(plan: Plan, outline: Outline) -> Iterator[str]:
         for part, time_s in overview.time_parts(events).items()
         if time_s
     ]
+    if program.hidden_s:
+        times.append(("  (and hidden by compute)", format_seconds(program.hidden_s)))
     sizes: list[Row] = [
         (f"  {kind}", format_bytes(size), percent(size / total_bytes))
         for kind, size in memory_parts(program.memory).items()

@@ -45,6 +45,7 @@ def page(named: tuple[str, Plan], other: tuple[str, Plan] | None = None) -> str:
         savings=list(savings(plan)),
         peak_text=overview.peak_text(plan.program),
         summed=overview.summed_text(plan.program),
+        in_background=any(event.background for event in events),
         moves_again=any(event.is_repeat and event.collective for event in events),
         costly_ops=overview.costliest_ops(outline, events),
         costly_calls=overview.costliest_collectives(outline, events),

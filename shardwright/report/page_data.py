@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
 from planner.plan import Plan, whole_name
-from planner.timeline import Event
+from planner.timeline import Event, background_lane
 from planner.words import axes_text, kind_text, printable
 from shardwright.report import pins
 from shardwright.report.details import Card, Cards, split_family
@@ -135,4 +135,14 @@ def _timeline(outline: Outline, events: list[Event]) -> dict[str, Any]:
                 memories.number(event.memory.parts),
             )
         )
-    return {"events": rows, "sorts": list(sorts.items), "memories": list(memories.items)}
+    number = {id(event): at for at, event in enumerate(events)}
+    background = [
+        (number[id(event)], round(start_s * 1e6, 3), round(time_s * 1e6, 3))
+        for event, start_s, time_s in background_lane(events)
+    ]
+    return {
+        "events": rows,
+        "background": background,
+        "sorts": list(sorts.items),
+        "memories": list(memories.items),
+    }

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from planner.plan import Plan
-from planner.timeline import COPIES, HOST_COPIES, RECOMPUTE, Event, timeline
+from planner.timeline import COPIES, HOST_COPIES, RECOMPUTE, Event, background_lane, timeline
 from planner.words import kind_text, memory_parts, printable
 from shardwright.report.overview import summed_text, unowned_name
 
-_LANES = "phase", "compute", "communication"
+_LANES = "phase", "compute", "communication", "background"
 _PREFIXES = {COPIES: "copy for ", HOST_COPIES: "host copy for ", RECOMPUTE: "recompute "}
 
 
@@ -32,6 +32,8 @@ def _records(name: str, plan: Plan) -> Iterator[dict[str, Any]]:
         yield {"ph": "M", "tid": lane, "name": "thread_name", "args": {"name": title}}
     for phase, group in itertools.groupby(events, lambda event: event.phase):
         yield {"name": phase, **_span("phase", list(group))}
+    for event, start_s, time_s in background_lane(events):
+        yield _slice(event) | _between("background", start_s, start_s + time_s)
     memory = None
     for event in events:
         yield _slice(event)
@@ -47,6 +49,7 @@ def _slice(event: Event) -> dict[str, Any]:
     args: dict[str, Any] = {"runs": event.runs, "repeated for backward": event.is_repeat}
     if call:
         args |= {"for": owner, "bytes": call.bytes, "axes": call.axes}
+        args |= {"exposed us": 1e6 * event.time_s, "hidden us": 1e6 * event.hidden_s}
         span = _span("communication", [event])
         return {"name": kind_text(call.kind), "cat": event.phase, **span, "args": args}
     name = _PREFIXES.get(event.part, "") + owner
@@ -56,11 +59,10 @@ def _slice(event: Event) -> dict[str, Any]:
 
 
 def _span(lane: str, events: list[Event]) -> dict[str, Any]:
+    return _between(lane, events[0].start_s, events[-1].start_s + events[-1].time_s)
+
+
+def _between(lane: str, start_s: float, end_s: float) -> dict[str, Any]:
     # Viewers count in whole nanoseconds, and drop a slice that rounding makes overlap another.
-    start_ns, end_ns = round(events[0].start_s * 1e9), _end_ns(events[-1])
-    tid = _LANES.index(lane) + 1
+    start_ns, end_ns, tid = round(start_s * 1e9), round(end_s * 1e9), _LANES.index(lane) + 1
     return {"ph": "X", "tid": tid, "ts": start_ns / 1000, "dur": (end_ns - start_ns) / 1000}
-
-
-def _end_ns(event: Event) -> int:
-    return round((event.start_s + event.time_s) * 1e9)

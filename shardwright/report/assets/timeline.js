@@ -1,4 +1,5 @@
-// One step: a lane for compute, one for communication, and memory by kind. Times are microseconds.
+// One step: a lane for compute, one for the communication that it waits for, one for all that
+// runs in the background, and memory by kind. Times are microseconds.
 
 const [COLUMN_PIXELS, LEAST_OUTLINED_PIXELS, LEAST_LABELLED_PIXELS] = [2, 12, 72];
 const MOST_MAGNIFICATION = 1e5;
@@ -6,6 +7,10 @@ const events = plan.timeline.events.map(([start, time, sort, op, memory]) => {
   const [phase, part, isCollective, bytes, axes, purpose, runs, isRepeat] = plan.timeline.sorts[sort];
   const held = plan.timeline.memories[memory];
   return { start, time, end: start + time, op, held, phase, part, isCollective, bytes, axes, purpose, runs, isRepeat };
+});
+const background = plan.timeline.background.map(([index, start, time]) => {
+  events[index].wholeTime = time;
+  return { ...events[index], index, start, end: start + time };
 });
 const stepEnd = events.reduce((latest, event) => Math.max(latest, event.end), 0) || 1;
 const period = { start: 0, length: stepEnd, cursor: null };
@@ -102,9 +107,10 @@ function drawCursor() {
   const what = event.isCollective ? `${event.part} of ${formatBytes(event.bytes)} on ${event.axes}` : event.part;
   const again = event.isRepeat && event.part !== "recompute" ? ", again for backward" : "";
   const runs = event.runs > 1 ? ` in ${event.runs} runs` : "";
+  const exposed = event.wholeTime ? ` exposed of ${formatMicroseconds(event.wholeTime)} in the background` : "";
   replaceContent(
     $("readout"),
-    h("b", {}, `${what}${again}, ${formatMicroseconds(event.time)}${runs}`),
+    h("b", {}, `${what}${again}, ${formatMicroseconds(event.time)}${exposed}${runs}`),
     event.op < 0 ? h("span", {}, event.purpose) : opLink(event.op),
     h("span", { class: "muted" }, `at ${formatMicroseconds(event.start)}, holding up to ${formatBytes(sum(event.held))}`),
   );
@@ -113,7 +119,9 @@ function drawCursor() {
 function showPeriod(start, length) {
   period.length = clamp(length, stepEnd / MOST_MAGNIFICATION, stepEnd);
   period.start = clamp(start, 0, stepEnd - period.length);
-  const visible = events.filter((e) => e.end > period.start && e.start < period.start + period.length);
+  const isVisible = (e) => e.end > period.start && e.start < period.start + period.length;
+  const visible = events.filter(isVisible);
+  if (background.length) drawLane($("lane-background"), background.filter(isVisible));
   drawLane($("lane-compute"), visible.filter((event) => !event.isCollective));
   drawLane($("lane-communication"), visible.filter((event) => event.isCollective));
   drawMemory(visible);
@@ -131,14 +139,14 @@ function timeUnder(pointer) {
   return period.start + (period.length * (pointer.clientX - frame.left)) / frame.width;
 }
 
-/** Over one of the two lanes, only its own events count, since most are thinner than a pixel. */
+/** Over one of the lanes, only its own events count, since most are thinner than a pixel. */
 function pointAt(pointer) {
   const [time, lane] = [timeUnder(pointer), pointer.target.closest(".lane")?.id];
   let nearest = Infinity;
-  events.forEach(({ start, end, isCollective }, index) => {
+  (lane === "lane-background" ? background : events).forEach(({ start, end, isCollective, index }, at) => {
     if (lane === (isCollective ? "lane-compute" : "lane-communication")) return;
     const distance = Math.max(start - time, time - end, 0);
-    if (distance < nearest) [nearest, period.cursor] = [distance, index];
+    if (distance < nearest) [nearest, period.cursor] = [distance, index ?? at];
   });
   drawCursor();
 }

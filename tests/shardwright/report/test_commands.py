@@ -1,6 +1,7 @@
 """`report` and `explain`, and the other commands that write a report."""
 
 import html
+import itertools
 import json
 import re
 import subprocess
@@ -165,16 +166,23 @@ def test_dot_has_each_op_once_with_its_name_as_text(run, plan):
 def test_the_trace_has_each_plans_step_collectives_and_peak(run, files):
     assert run("report", *files, "-o", "trace.json")[0] == 0
     records = json.loads(Path("trace.json").read_text())["traceEvents"]
-    for process, summary in enumerate(((Plan.load(file).summary() for file in files)), 1):
+    for process, plan in enumerate(map(Plan.load, files), 1):
+        summary, program = plan.summary(), plan.program
         own = [record for record in records if record["pid"] == process]
         lanes = {r["args"]["name"]: r["tid"] for r in own if r["name"] == "thread_name"}
         work = [r for r in own if r["ph"] == "X" and r["tid"] != lanes["phase"]]
+        behind = [r for r in work if r["tid"] == lanes["background"]]
+        work = [r for r in work if r["tid"] != lanes["background"]]
+        for earlier, later in itertools.pairwise(behind):
+            assert earlier["ts"] + earlier["dur"] <= later["ts"] + 1e-6
+        hidden_us = sum(r["dur"] - r["args"]["exposed us"] for r in behind)
+        assert hidden_us == pytest.approx(1e6 * program.hidden_s, abs=1e-3 * len(behind))
         ends_ns = [round(1000 * (r["ts"] + r["dur"])) for r in work]
         assert [round(1000 * r["ts"]) for r in work] == [0, *ends_ns[:-1]]
         assert ends_ns[-1] == pytest.approx(1e9 * summary["step_time_s"], abs=1)
 
         calls = [r for r in work if r["tid"] == lanes["communication"]]
         calls = [r["name"].replace("-", "_") for r in calls for _ in range(r["args"]["runs"])]
-        assert Counter(calls) == Counter(summary["collectives"])
+        assert Counter(calls) == Counter(call.kind for call in program.collectives())
         held = [sum(r["args"].values()) for r in own if r["ph"] == "C"]
         assert max(held) == summary["peak_memory_bytes"]

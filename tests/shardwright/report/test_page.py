@@ -15,6 +15,7 @@ from costmodel.layout import slices
 from costmodel.units import format_bytes, format_seconds
 from executor.blocks import take
 from planner.plan import Plan
+from planner.timeline import timeline
 from tests.shardwright.report import job
 
 ROOT = Path(__file__).parents[3]
@@ -218,6 +219,18 @@ def test_the_timelines_lanes_are_filled_by_their_shares_of_the_step(visit, plan)
     assert sum(shares.values()) == pytest.approx(1, abs=1e-3)
     expect(page.locator("#lane-memory path")).to_have_count(6)
     expect(page.locator("#savings, #summed")).to_have_count(0)
+
+
+def test_the_background_lane_has_the_hidden_and_the_exposed_time(visit, run, folder, lean_plan):
+    assert run("report", "lean.json", "-o", "lean.html")[0] == 0
+    page, program = visit(folder / "lean.html"), lean_plan.program
+    assert values(page, "[data-figure=hidden_s]") == [program.hidden_s]
+    outline = page.locator("#lane-background path").first.get_attribute("d")
+    heights = [1 - float(top) for top in re.findall(r"V(-?[\d.]+)h1", outline)]
+    behind_s = sum(e.time_s + e.hidden_s for e in timeline(program) if e.background)
+    assert sum(heights) / len(heights) == pytest.approx(behind_s / program.time_s, abs=1e-3)
+    page.locator("#lane-background").hover()
+    expect(page.locator("#readout")).to_contain_text("in the background")
 
 
 def test_the_savings_are_shown_and_still_add_up(visit, run, folder, lean_plan):

@@ -1,9 +1,11 @@
 """Counts the bytes of every tensor that ops take or make, for as long as its memory lives."""
 
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from planner.footprint import LiveBytes
@@ -15,6 +17,7 @@ class LiveTensors(LiveBytes):
 
     def __init__(self, existing: Iterable[torch.Tensor]) -> None:
         super().__init__()
+        self._has_communicated = False
         with torch.no_grad():
             for tensor in existing:
                 self.watch(tensor.to_local() if isinstance(tensor, DTensor) else tensor)
@@ -26,11 +29,16 @@ class LiveTensors(LiveBytes):
             return NotImplemented  # DTensor then runs the op on local tensors, which come back here
         # An operand may be what no op made, such as a view of a mapped file.
         map_leaves(self.watch, (tuple(args), kwargs), torch.Tensor)
+        self._has_communicated |= func.namespace == "c10d" and dist.get_backend() == "gloo"
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def watch(self, tensor: torch.Tensor, *, counts: bool = True) -> None:
         # DTensor works out its shapes on fake tensors of the global size.
+        peak = self.peak
         super().watch(tensor, counts=counts and self._is_held(tensor))
+        if self.peak > peak and self._has_communicated:
+            time.sleep(0.003)  # gloo's threads let go of a finished call's buffers a moment late
+            self.peak = max(peak, self.now)
 
     def _is_held(self, tensor: torch.Tensor) -> bool:
         return (

@@ -178,6 +178,10 @@ def _changes(outline: Outline, other: Program, resplit: dict[int, Side | None]) 
         before_sums, after_sums = (Side((), "", count_calls(calls) or "none") for calls in sums)
         name = "sums of gradients and the loss"
         changes.append(Change(name, None, 1, before_sums, after_sums, time_s, 0))
+    if abs(other.hidden_s - program.hidden_s) > 1e-12:
+        was, now = (Side((), "", format_seconds(p.hidden_s)) for p in (program, other))
+        time_s = program.hidden_s - other.hidden_s
+        changes.append(Change("collectives that compute hides", None, 1, was, now, time_s, 0))
     return sorted(changes, key=lambda change: (-abs(change.time_s), -abs(change.memory_bytes)))
 
 

@@ -18,6 +18,11 @@ import shardwright
 from costmodel.cluster_file import load_cluster
 from executor import collectives, compiling
 from executor.parallel import full_gradients
+from planner.adapt import adapt, as_planned
+from planner.capture.batch import read_batch
+from planner.capture.export import Purpose, Subject
+from planner.capture.variants import Variants
+from planner.plan import AGAIN
 from shardwright import ShardwrightError
 
 
@@ -53,12 +58,19 @@ def without_latency(overlap=0.85):
 
 
 def lean_plan(model, **options):
-    """Under a cap that makes it gather some weights again for backward."""
-    options |= {"cluster": cluster(), "mode": "fsdp", "optimizer": "sgd"}
-    with mock.patch("planner.savings.Saving.hold", return_value="again"):
-        plan = shardwright.plan(model, batch(), **options)
-    assert any(end.needed_by for op in plan.program.ops for end in op.ends)
-    return plan
+    """FSDP's plan, changed so that it gathers every weight again for backward."""
+    plan = shardwright.plan(model, batch(), cluster=cluster(), mode="fsdp", **options)
+
+    def again(ends):
+        return tuple(dataclasses.replace(end, hold=AGAIN) for end in ends)
+
+    ops = tuple(dataclasses.replace(op, inputs=again(op.inputs)) for op in plan.program.ops)
+    plan = dataclasses.replace(plan, program=dataclasses.replace(plan.program, ops=ops, graph=""))
+    given = read_batch(batch())
+    graph = Variants(Subject(model)).at(given, given.shapes, Purpose.TRAIN).graph(given.tensors)
+    program = adapt(plan, as_planned(plan, graph))
+    assert any(end.needed_by for op in program.ops for end in op.ends)
+    return dataclasses.replace(plan, program=program)
 
 
 class Story(Watch):
@@ -117,7 +129,8 @@ def test_weights_travel_a_window_ahead_and_their_gradients_a_window_behind(ranks
     (plain, lean), other = ranks(2).run(work)
     assert (plain, lean) == other
     assert plain == "G-m" + "Ggm" * 3 + "gm" + "S" + "mSs" * 3 + "m-s-"
-    assert "".join(c for c in lean if c in "Ggm").endswith("gmGgm" + "Ggm" * 2 + "gm")
+    there, back = "Gm" + "Ggm" * 3 + "gm", "Ggm" * 3 + "gm" + "m"
+    assert "".join(letter for letter in lean if letter in "Ggm") == there + back
 
 
 def test_buckets_set_out_in_the_last_micro_batchs_backward_unless_nothing_can_be_hidden(ranks):

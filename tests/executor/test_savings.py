@@ -135,7 +135,7 @@ def measured_peak(parallel, batch):
         (512, {"mode": "data", "recompute": "full"}, None),
         (512, {"mode": "fsdp", "micro_batches": 4}, ACCUMULATED),
         (512, {"mode": "tensor"}, None),
-        (512, {"mode": "fsdp", "memory": "3.2MB", "micro_batches": 1}, AGAIN),
+        (512, {"mode": "fsdp", "memory": "3.6MB", "micro_batches": 1}, AGAIN),
         (512, {"memory": "2.6MB"}, None),
     ],
 )

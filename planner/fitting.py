@@ -25,6 +25,7 @@ from planner.schedule import Schedule
 from planner.setting import Assignment, Setting
 
 _GUESSES = 3  # of the landing, from the totals; after those, the rest are bisected
+_WORTH_A_PLAY = 0.005  # of the step's time, for one more play of the whole graph
 
 
 class Rank(NamedTuple):
@@ -112,12 +113,28 @@ class Fitted:
 
     def program(self, setting: Setting, twins: Mapping[Op, Twin]) -> Program:
         """For the whole graph, which `setting` has."""
-        trial, rung, stride = self._trial, self._rung, 1
+        trial = self._trial
         if setting is not self.form.setting:
             trial = _Trial(self._ladder, setting, self._unfolded(setting, twins), twins, {})
+        rung, stride = self._rung, 1
         while rung and self.fits and trial.peak_bytes(rung) > self._limit_bytes:
             rung, stride = max(rung - stride, 0), 2 * stride
+        if self.fits and not self.is_rich and rung == self._rung:
+            rung = self._climbed(trial)
         return trial.program(rung)
+
+    def _climbed(self, trial: _Trial) -> int:
+        """Interpolation is cautious. Use the room that it left, while that is worth a play."""
+        start, high = self._ladder.landings[self._landing : self._landing + 2]
+        refund, members, low = self._ladder.refunds[self._landing], high - start, self._rung
+        while high - low > 1:
+            room = (self._limit_bytes - trial.peak_bytes(low)) / refund.size_bytes
+            more = min(max(math.floor(room * members), 1), high - low - 1)
+            if more / members * refund.time_s < _WORTH_A_PLAY * self.time_s:
+                break
+            fits = trial.peak_bytes(low + more) <= self._limit_bytes
+            low, high = (low + more, high) if fits else (low, low + more // 2 + more % 2)
+        return low
 
     def _highest_landing(self) -> int:
         landings, limit_bytes = self._ladder.landings, self._limit_bytes

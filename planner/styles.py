@@ -31,7 +31,9 @@ def style_options(parts: Subdimensions, op: Op, word: str, size: int) -> tuple[O
         wishes = [possible]
     elif stays and word == FSDP:  # such a table is used where it is stored
         wishes = [[option for option in possible if option.factor and option not in batch]]
-    elif op.kind == PARAMETER or (op.outputs and parts.graph.is_narrowed_weight(op.output)):
+    elif op.kind == PARAMETER or (
+        op.outputs and parts.graph.is_narrowed_weight(op.output) and not batch
+    ):
         wishes = [{DATA: unsplit, FSDP: [o for o in possible if o.factor], TENSOR: possible}[word]]
     elif word != TENSOR:
         wishes = [batch + unsplit if op.kind == INPUT else batch, unsplit]

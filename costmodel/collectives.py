@@ -48,10 +48,14 @@ def collective_rate(mesh: Mesh, kind: str, axes: Axes) -> tuple[float, float]:
             (devices - per_node) / devices / between.bandwidth_bytes_per_s,
         )
     else:
-        # A group's devices in one node each bring their own network link.
+        # NCCL's rings leave a node by each of the group's network links, and its all-reduce sums
+        # inside the nodes first. gloo has one ring, which knows nothing of nodes.
+        passed_on = (devices - 1) / devices
+        crossing = passed_on if cluster.device.kind == "cpu" else passed_on / per_node
+        if kind == ALL_REDUCE and cluster.device.kind != "cpu":
+            crossing = (nodes - 1) / nodes / per_node
         s_per_byte = max(
-            (devices - 1) / devices / inside.bandwidth_bytes_per_s,
-            (nodes - 1) / nodes / per_node / between.bandwidth_bytes_per_s,
+            passed_on / inside.bandwidth_bytes_per_s, crossing / between.bandwidth_bytes_per_s
         )
     # gloo runs a reduce-scatter as an all-reduce.
     both_ways = kind == ALL_REDUCE or (kind == REDUCE_SCATTER and cluster.device.kind == "cpu")

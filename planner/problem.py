@@ -171,7 +171,7 @@ class Statement:
             sizes, batch = factors_of(op).sizes, self.form.setting.parts.batch[op]
             names = [x.factor for x in batch if sizes[x.factor] == rows // self.form.count]
             if names and op in self.folded.learned:
-                flags[_too_fine(found, names[0], self.mesh, rows // count)] = np.inf
+                flags[_too_fine(found, min(names), self.mesh, rows // count)] = np.inf
         return invalid
 
     def _connect(self, wire: Wire) -> None:

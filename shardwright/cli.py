@@ -3,7 +3,9 @@
 Torch takes seconds to import, so `shardwright.commands` is imported only once the flags are good.
 """
 
+import atexit
 import dataclasses
+import gc
 import json
 import os
 import sys
@@ -271,6 +273,11 @@ def export(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
+    if arguments is None and sys.argv[1:2] == ["plan"]:
+        # This process is ours and short. Collections would walk torch's million objects many
+        # times during the imports, and again at exit.
+        gc.disable()
+        atexit.register(gc.freeze)
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     command = typer.main.get_command(app)
     try:

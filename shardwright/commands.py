@@ -16,6 +16,7 @@ from costmodel.units import format_seconds
 from executor.hardware import local_cluster
 from executor.launch import RunFailed, launch
 from executor.ranks import rank
+from planner.limits import check_devices
 from planner.plan import Plan
 from shardwright import api, messages
 from shardwright.job import Job
@@ -76,7 +77,8 @@ def cluster_of(request: Request) -> Cluster:
     if request.plan is not None:
         cluster, source = request.plan.cluster, "the plan is for"
     elif "cluster" in request.options:
-        cluster, source = load_cluster(request.options["cluster"]), "the cluster has"
+        cluster = check_devices(load_cluster(request.options["cluster"]))
+        source = "the cluster has"
     else:
         default = None if torch.cuda.is_available() else DEFAULT_CPU_RANKS
         return local_cluster(request.devices or default)

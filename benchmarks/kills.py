@@ -42,9 +42,9 @@ def saved_step(out: Path) -> int:
     return int(saved[-1].name.removeprefix("step-")) if saved else 0
 
 
-def has_half_save(out: Path, step: int) -> bool:
-    folder = run_folder.checkpoint_path(out, step)
-    return folder.exists() and folder not in run_folder.whole_checkpoints(out)
+def half_saves(out: Path) -> set[Path]:
+    whole = run_folder.whole_checkpoints(out)
+    return {path for path in out.glob("checkpoints/*/shards-*") if path.parent not in whole}
 
 
 def ends_well(command: Command, rank: int, what: str) -> bool:
@@ -64,7 +64,7 @@ def kill_once(out: Path, steps: int, moment: str, draw: random.Random) -> tuple[
     rank, delay, before = draw.randrange(2), draw.random(), saved_step(out)
     target = before + EVERY * draw.randint(1, 2)
     shards = run_folder.checkpoint_path(out, target)
-    stale = set(shards.glob("shards-*"))
+    stale = half_saves(out)
     with running(train(out, steps), out.with_suffix(".log")) as command:
         command.wait_for(lambda: command.pid_of(rank), 0.3)
         pid = command.pid_of(rank)
@@ -78,7 +78,7 @@ def kill_once(out: Path, steps: int, moment: str, draw: random.Random) -> tuple[
         is_good = ends_well(command, rank, f"killed {moment}")
         has_resumed = f"Resuming after step {before}\n" in command.said
     is_good &= has_resumed or not before or moment == "in start-up"
-    return is_good and saved_step(out) >= before, has_half_save(out, saved_step(out) + EVERY)
+    return is_good and saved_step(out) >= before, bool(half_saves(out) - stale)
 
 
 def freeze_once(out: Path, steps: int) -> bool:

@@ -47,7 +47,7 @@ class Block(nn.Module):
 
 def batches() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     while True:
-        if os.environ.get("RANK") == "0" and (log := os.environ.get("TRAFFIC_LOG")):
+        if (log := os.environ.get("TRAFFIC_LOG")) and torch.distributed.get_rank() == 0:
             with open(log, "a") as file:
                 print(json.dumps(_sent_bytes()), file=file)
         rows = torch.randn(ROWS, WIDTH)

@@ -11,7 +11,8 @@ from costmodel.cluster import Cluster
 from costmodel.collectives import ALL_GATHER
 from costmodel.layout import Layout, slices
 from costmodel.mesh import Mesh
-from costmodel.redistribution import LOCAL_KINDS, Routes, Step
+from costmodel.redistribution import LOCAL_KINDS, Step
+from costmodel.routes import Routes
 from planner.adapt import planned_strategy
 from planner.graph import Op, Use, Value
 from planner.plan import ACCUMULATED, AGAIN, KEPT, Program

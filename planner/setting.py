@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from costmodel.layout import Layout
 from costmodel.mesh import Mesh
-from costmodel.redistribution import Cargo, Routes, routes
+from costmodel.routes import Cargo, Routes, routes
 from planner.graph import Graph, Op, Use, Value
 from planner.pins import Demands, satisfies
 from planner.pricing import roles

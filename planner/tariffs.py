@@ -17,7 +17,7 @@ import numpy as np
 from costmodel.layout import Layout
 from costmodel.memory import OPTIMIZERS
 from costmodel.mesh import Mesh
-from costmodel.redistribution import Routes
+from costmodel.routes import Routes
 from planner.folding import Fate, Need, Tally
 from planner.kinds import INPUT
 from planner.plan import ACCUMULATED, AGAIN, KEPT

@@ -11,7 +11,8 @@ from harness.pieces import assert_holds, every_layout, piece, transposed
 from costmodel.cluster_file import load_cluster
 from costmodel.layout import PARTIAL, REPLICATE, Placement
 from costmodel.mesh import Mesh
-from costmodel.redistribution import BACKWARD, Cargo, Routes
+from costmodel.redistribution import BACKWARD
+from costmodel.routes import Cargo, Routes
 from executor.collectives import local_part, whole
 from executor.grid import grid_for
 from executor.ways import MicroBatches, Mover

@@ -9,7 +9,8 @@ from harness.round_cluster import round_cluster
 from costmodel.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER
 from costmodel.layout import Placement, can_combine
 from costmodel.mesh import Mesh
-from costmodel.redistribution import KEEP, PAD, SLICE, Cargo, Routes, _rate
+from costmodel.redistribution import KEEP, PAD, SLICE
+from costmodel.routes import Cargo, Routes, _rate
 
 # By what an axis holds before and after: the step, and its transpose.
 STEPS = {
@@ -66,6 +67,8 @@ def test_paths_are_the_cheapest_that_brute_force_finds(
         assert len(cheapest) == len(graph)
         priced = routes.times_s([source], list(cheapest))[0]
         assert priced == pytest.approx(list(cheapest.values()), rel=1e-9)
+        forward_s = [sum(step.forward_s for step in routes.path(source, x)) for x in cheapest]
+        assert routes.forward_s([source], list(cheapest))[0] == pytest.approx(forward_s, rel=1e-9)
         for target, time_s in cheapest.items():
             steps = routes.path(source, target)
             visited = [source, *(step.layout for step in steps)]

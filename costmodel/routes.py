@@ -1,0 +1,243 @@
+"""The cheapest path of steps from one layout to another, forward and backward together."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from costmodel.collectives import (
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    REDUCE_SCATTER,
+    collective_rate,
+)
+from costmodel.compute import copy_s_per_byte
+from costmodel.layout import (
+    REPLICATE,
+    Axes,
+    Layout,
+    Placement,
+    Shape,
+    can_combine,
+    is_valid,
+    slices,
+)
+from costmodel.mesh import Mesh
+from costmodel.redistribution import BACKWARD, KEEP, LOCAL_KINDS, Step, step_kind
+
+_SUMS = (REDUCE_SCATTER, ALL_REDUCE)
+_KINDS = ("", *BACKWARD)
+_IMPOSSIBLE = len(_KINDS)
+_MOST_MIXED_LAYOUTS = 100
+_MOST_ENTRIES = 2**17  # of a temporary array
+_VIEW_S = 1e-9  # a view launches nothing, but a path must not take one for no reason
+
+
+def _rate(mesh: Mesh, kind: str, axes: Axes) -> tuple[float, float]:
+    if kind == KEEP:
+        return _VIEW_S, 0.0
+    if kind in LOCAL_KINDS:
+        return mesh.cluster.device.launch_s, copy_s_per_byte(mesh.cluster.device)
+    return collective_rate(mesh, kind, axes)
+
+
+@dataclass(frozen=True)
+class Cargo:
+    """A tensor, as far as the price of moving it goes."""
+
+    shape: Shape
+    element_bytes: int
+    backward: bool
+    widens: bool = False  # its gradient is summed at twice the width
+
+
+class Routes:
+    """Shortest paths among some layouts of one tensor, and the layouts between them."""
+
+    def __init__(self, cargo: Cargo, mesh: Mesh, ends: frozenset[Layout], alltoall: bool) -> None:
+        self._cargo, self._mesh = cargo, mesh
+        self._map = _map(_like(cargo.shape, mesh.shape, ends), mesh.shape, ends, alltoall)
+        self._layouts, self._index = self._map.layouts, self._map.index
+        chunks = -(-np.array(cargo.shape, int) // self._map.slices)
+        self._bytes = cargo.element_bytes * chunks.prod(axis=1, dtype=float)
+        self._direct = self._single_steps(cargo.backward)
+        self._distance = self._direct.copy()
+        np.fill_diagonal(self._distance, 0.0)
+        for via in range(len(self._layouts)):  # Floyd-Warshall
+            detour = self._distance[:, via, None] + self._distance[via]
+            np.minimum(self._distance, detour, out=self._distance)
+        self._paths: dict[tuple[Layout, Layout], tuple[Step, ...]] = {}
+
+    def times_s(self, sources: Sequence[Layout], targets: Sequence[Layout]) -> np.ndarray:
+        return self._distance[self._indices(sources)][:, self._indices(targets)]
+
+    def forward_s(self, sources: Sequence[Layout], targets: Sequence[Layout]) -> np.ndarray:
+        """The part of `times_s` that forward takes, where there is a path."""
+        return self._forward_s[self._indices(sources)][:, self._indices(targets)]
+
+    @functools.cached_property
+    def _following(self) -> np.ndarray:
+        """For each layout and goal, the next layout on the way."""
+        to_goals, size = np.ascontiguousarray(self._distance.T), len(self._layouts)
+        rows = max(1, _MOST_ENTRIES // size**2)
+        parts = (self._direct[at : at + rows, None] + to_goals for at in range(0, size, rows))
+        hops = np.concatenate([part.argmin(axis=2) for part in parts])
+        stays = (self._distance == 0) | (self._distance == np.inf)
+        return np.where(stays, np.arange(size), hops)
+
+    @functools.cached_property
+    def _forward_s(self) -> np.ndarray:
+        if not self._cargo.backward:
+            return np.where(self._distance < np.inf, self._distance, 0.0)
+        here, goals = self._following, np.arange(len(self._layouts))
+        total_s = np.take_along_axis(self._single_steps(backward=False), here, axis=1)
+        total_s[total_s == np.inf] = 0.0
+        while (here != goals).any():  # each round doubles the steps that are summed
+            total_s, here = total_s + total_s[here, goals], here[here, goals]
+        return total_s
+
+    def local_bytes(self, layouts: Sequence[Layout]) -> np.ndarray:
+        return self._bytes[self._indices(layouts)]
+
+    def path(self, source: Layout, target: Layout) -> tuple[Step, ...]:
+        if (source, target) not in self._paths:
+            steps = []
+            here, goal = self._index[source], self._index[target]
+            while here != goal:
+                following = int(self._following[here, goal])
+                steps.append(self._step(here, following))
+                here = following
+            self._paths[source, target] = tuple(steps)
+        return self._paths[source, target]
+
+    def _indices(self, layouts: Sequence[Layout]) -> list[int]:
+        return [self._index[layout] for layout in layouts]
+
+    def _step(self, source: int, target: int) -> Step:
+        before, after = self._layouts[source], self._layouts[target]
+        axes = tuple(axis for axis in self._mesh.axes if before[axis] != after[axis])
+        kind = step_kind(before[axes[0]], after[axes[0]])
+        assert kind is not None
+        size = int(max(self._bytes[source], self._bytes[target]))
+
+        widens = self._cargo.widens and self._cargo.backward and BACKWARD[kind] in _SUMS
+
+        def time_s(of: str, sent: int) -> float:
+            latency_s, s_per_byte = _rate(self._mesh, of, axes)
+            return latency_s + sent * s_per_byte
+
+        backward_s = time_s(BACKWARD[kind], size * (1 + widens)) if self._cargo.backward else None
+        return Step(kind, axes, after, size, time_s(kind, size), backward_s, widens)
+
+    def _single_steps(self, backward: bool) -> np.ndarray:
+        rates = _rate_table(self._mesh, backward, self._cargo.widens)
+        latency_s, s_per_byte = rates[:, self._map.kinds, self._map.axes_bits]
+        times_s: np.ndarray = latency_s + s_per_byte * np.maximum.outer(self._bytes, self._bytes)
+        return times_s
+
+
+routes = functools.lru_cache(maxsize=2048)(Routes)
+
+
+class _Map(NamedTuple):
+    """Some layouts, and for each pair the code of the step between them and its axes as bits."""
+
+    layouts: tuple[Layout, ...]
+    index: dict[Layout, int]
+    slices: np.ndarray
+    kinds: np.ndarray
+    axes_bits: np.ndarray
+
+
+def _like(shape: Shape, mesh: Shape, ends: frozenset[Layout]) -> Shape:
+    """A shape that allows the same layouts, and is the same for many tensors."""
+    periods = _periods(len(shape), mesh, ends)
+    return tuple(
+        p if size and size % p == 0 else size for size, p in zip(shape, periods, strict=True)
+    )
+
+
+@functools.lru_cache(maxsize=2048)
+def _periods(rank: int, mesh: Shape, ends: frozenset[Layout]) -> list[int]:
+    """For each dimension, the least size that every Shard of it divides."""
+    shards = {pair for layout in ends for pair in zip(layout, mesh, strict=True)}
+    return [
+        math.lcm(*(held.outer * parts for held, parts in shards if held.dim == dim))
+        for dim in range(rank)
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def _map(shape: Shape, mesh: Shape, ends: frozenset[Layout], alltoall: bool) -> _Map:
+    layouts = _waypoints(shape, mesh, ends)
+    held, codes, changes, kinds = _differences(layouts)
+    # An all-to-all sends blocks that are cut both ways at once.
+    blocks_exist = np.full(kinds.shape, alltoall)
+    for old, new in itertools.product(range(len(mesh)), repeat=2):
+        combine = np.array(
+            [[can_combine(shape, a, mesh[old], b, mesh[new]) for b in held[new]] for a in held[old]]
+        )
+        blocks_exist &= combine[codes[old][:, None], codes[new]] | ~(changes[old] & changes[new])
+    return _Map(
+        layouts,
+        {layout: index for index, layout in enumerate(layouts)},
+        np.array([slices(len(shape), layout, mesh) for layout in layouts], int),
+        np.where(blocks_exist | (kinds != _KINDS.index(ALL_TO_ALL)), kinds, _IMPOSSIBLE),
+        np.sum([changed << axis for axis, changed in enumerate(changes)], axis=0),
+    )
+
+
+def _differences(
+    layouts: tuple[Layout, ...],
+) -> tuple[list[list[Placement]], list[np.ndarray], np.ndarray, np.ndarray]:
+    """A single step makes the same kind of change on every axis that it changes."""
+    by_axis = list(zip(*layouts, strict=True))
+    held = [sorted(set(placements)) for placements in by_axis]
+    codes = [np.array(list(map(h.index, x))) for h, x in zip(held, by_axis, strict=True)]
+    kinds = np.stack(
+        [
+            np.array([[_kind_code(a, b) for b in h] for a in h], np.int8)[code[:, None], code]
+            for h, code in zip(held, codes, strict=True)
+        ]
+    )
+    kind = kinds.max(axis=0)
+    is_single = ((kinds == 0) | (kinds == kind)).all(axis=0)
+    return held, codes, kinds != 0, np.where(is_single, kind, _IMPOSSIBLE)
+
+
+def _kind_code(source: Placement, target: Placement) -> int:
+    if source == target:
+        return 0
+    kind = step_kind(source, target)
+    return _IMPOSSIBLE if kind is None else _KINDS.index(kind)
+
+
+@functools.lru_cache(maxsize=256)
+def _rate_table(mesh: Mesh, backward: bool, widens: bool) -> np.ndarray:
+    """Latency and seconds per byte, by kind code and by set of axes as bits."""
+    table = np.zeros((2, _IMPOSSIBLE + 1, 2 ** len(mesh.shape)))
+    table[0] = np.inf
+    for kind, bits in itertools.product(BACKWARD, range(1, table.shape[2])):
+        axes = tuple(axis for axis in mesh.axes if bits >> axis & 1)
+        rates = [_rate(mesh, kind, axes)]
+        if backward:
+            latency_s, s_per_byte = _rate(mesh, BACKWARD[kind], axes)
+            rates.append((latency_s, s_per_byte * (1 + (widens and BACKWARD[kind] in _SUMS))))
+        table[:, _KINDS.index(kind), bits] = np.sum(rates, axis=0)
+    return table
+
+
+def _waypoints(shape: Shape, mesh: Shape, ends: frozenset[Layout]) -> tuple[Layout, ...]:
+    """Every mix of the ends' placements; where those are many, the ends with axes replicated."""
+    layouts = set(ends)
+    held = [{REPLICATE, *placements} for placements in zip(*layouts, strict=True)]
+    if math.prod(map(len, held)) <= _MOST_MIXED_LAYOUTS:
+        mixes = itertools.product(*map(sorted, held))
+        return tuple(mix for mix in mixes if mix in ends or is_valid(shape, mix, mesh))
+    for axis in range(len(mesh)):
+        layouts |= {(*layout[:axis], REPLICATE, *layout[axis + 1 :]) for layout in layouts}
+    return tuple(sorted(layouts))

@@ -58,7 +58,7 @@ class Stored:
     def add_gradient(self, local: torch.Tensor) -> None:
         parameter = self.parameter
         if isinstance(parameter, DTensor):
-            local = local.to_dense()
+            local = local.to_dense().contiguous()  # a fused optimizer takes that for granted
             if parameter.grad is None:
                 parameter.grad = torch_internals.distributed_like(parameter, local)
             else:

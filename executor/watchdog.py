@@ -1,13 +1,15 @@
-"""Ends a job in which some rank makes no progress, and finds out which."""
+"""Ends a job in which some rank makes no progress or has died unnoticed, and finds out which."""
 
 import contextlib
 import json
+import os
 import secrets
 import socket
 import sys
 import threading
 import time
 import traceback
+from pathlib import Path
 from typing import Any, Self
 
 import torch.distributed as dist
@@ -18,7 +20,17 @@ from executor.outcomes import where
 
 _TICK_S = 0.25
 _ANSWER_S = 5.0  # for the ranks to say where they are
+_TIME_IS_UP = "time is up"
 _WAITING_IN = ("distributed_c10d.py", "executor/ranks.py")
+
+
+def _born(pid: int) -> str | None:
+    """When a living process started, which tells it from one of that number in a container."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return None
+    return None if state == "Z" else fields[18]
 
 
 class Watchdog:
@@ -38,9 +50,13 @@ class Watchdog:
 
     def __enter__(self) -> Self:
         self._rank, self._size = ranks.rank(), ranks.size()
-        self._hosts, names = zip(
-            *ranks.tell_all([socket.gethostname(), secrets.token_hex(8)]), strict=True
-        )
+        own = [socket.gethostname(), secrets.token_hex(8), os.getpid(), _born(os.getpid())]
+        self._hosts, names, pids, births = zip(*ranks.tell_all(own), strict=True)
+        self._neighbours = {
+            rank: pid
+            for rank, pid in enumerate(pids)
+            if self._hosts[rank] == own[0] and births[rank] and births[rank] == _born(pid)
+        }
         # A connection of its own, since the main thread may be waiting on the usual one.
         self._store = dist.PrefixStore(names[0], ranks.store().clone())  # type: ignore[attr-defined]
         for thread in self._threads:
@@ -67,9 +83,14 @@ class Watchdog:
         store, keys = self._store, [str(rank) for rank in range(self._size)]
         with contextlib.suppress(dist.DistError):  # the store has gone, and `_time` will say so
             while not (self._has_expired.is_set() or store.check(["alarm"])):
-                if self._is_over.wait(4 * _TICK_S):
+                dead = [rank for rank, pid in self._neighbours.items() if not _born(pid)]
+                # A death is best told by the launcher, or by the error that it causes here.
+                if self._is_over.wait(_ANSWER_S if dead else 4 * _TICK_S):
                     return
-            store.set("alarm", "")
+                if dead:
+                    store.set("alarm", f"{self._name(dead[0])} has died.")
+            if (alarm := store.compare_set("alarm", "", _TIME_IS_UP).decode()) != _TIME_IS_UP:
+                abandon(alarm)
             store.set(keys[self._rank], json.dumps(self._report()))
             deadline = time.monotonic() + _ANSWER_S
             while not store.check(keys) and time.monotonic() < deadline:

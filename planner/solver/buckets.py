@@ -16,7 +16,8 @@ from planner.solver.graph import Graph, Picks
 
 # Additions that may go into tables over three nodes or more, for each node removed that way.
 WIDE_WORK = 30_000
-MOST_NEIGHBOURS = 16
+# What one such removal may take, which bounds its memory.
+MOST_NEIGHBOURS, MOST_WORK = 16, 20_000_000
 # Entries in a temporary array; more would fall out of the cache.
 BLOCK_ENTRIES = 1 << 16
 ALL = slice(None)
@@ -151,7 +152,7 @@ def _order(sizes: Sequence[int], scopes: list[Scope]) -> tuple[list[int], list[i
     removal = _Removal(sizes, [scope for scope in scopes if len(scope) == 2])
     order = removal.cheapest(2, math.inf, math.inf)
     kept = list(removal.around)
-    rest = removal.cheapest(MOST_NEIGHBOURS, math.inf, WIDE_WORK * len(kept))
+    rest = removal.cheapest(MOST_NEIGHBOURS, MOST_WORK, WIDE_WORK * len(kept))
     return (order, kept) if removal.around else (order + rest, [])
 
 

@@ -57,6 +57,10 @@ class Part:
         ends = self.memory.sizes.cumsum().tolist()
         return [flat[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
+    def lowest(self, scores: np.ndarray) -> np.ndarray:
+        """Each node's choice of the lowest score."""
+        return np.array([own.argmin() for own in self.by_node(scores)], int)
+
     def priced(self, prices: np.ndarray, graph: Graph | None = None) -> Graph:
         """`cost + prices * (usage - limit)`, which is at most the cost of whatever fits."""
         graph, memory, total = graph or self.graph, self.memory, float(prices.sum())

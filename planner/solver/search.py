@@ -133,9 +133,15 @@ def _lighten(best: Incumbent) -> None:
     """Look for anything that fits, by pricing memory alone, more where the limit breaks."""
     part, costless = best.part, best.part.costless()
     weights = np.ones(len(part.memory.room))
+    if len(weights) > 1:
+        best.offer(part.lowest(part.memory.charges(weights)))
+        if best.fits:
+            return
+    # With one row, a full solve decides whether anything fits. With more, it only guesses.
+    deadline = best.deadline if len(weights) <= 1 else Deadline(0)
     for _ in range(MOST_WEIGHINGS):
         weights /= weights.sum()
-        found = minimise(part.priced(weights, costless), best.deadline)
+        found = minimise(part.priced(weights, costless), deadline)
         if found.picks is not None:
             best.offer(found.picks)
         if not best.fits and found.bound > ROUNDING * (weights @ part.memory.room):

@@ -1,42 +1,63 @@
 """Writes out an assignment as a program: every step, each priced afresh."""
 
+import functools
+import itertools
+from collections.abc import Hashable
 from dataclasses import replace
+from typing import TypeVar
 
+from costmodel.layout import Layout
 from costmodel.memory import Memory
 from costmodel.redistribution import Step
 from planner.buckets import reductions
-from planner.graph import Graph, Op, Use
-from planner.plan import KEPT, Peaks, PlannedInput, PlannedOp, PlannedOutput, Program
+from planner.graph import Graph, Op, Use, Value
+from planner.plan import Peaks, PlannedInput, PlannedOp, PlannedOutput, Program
 from planner.prefetch import Prefetch, overlaps
 from planner.pricing import price
 from planner.rules import factors_of
-from planner.schedule import Schedule, Way, carried
+from planner.schedule import Schedule, Way, carried, operands
 from planner.setting import Assignment, Setting
+
+_Record = TypeVar("_Record")
+_End = TypeVar("_End", PlannedInput, PlannedOutput)
 
 
 def paths(setting: Setting, assignment: Assignment) -> dict[Way, tuple[Step, ...]]:
     """The steps of each way that has any."""
-    graph, found = setting.graph, {}
-    for value, uses in graph.uses.items():
-        ways: list[Way] = [value, *uses]
-        for way in ways:
-            source, target = assignment.ends_of(graph, way)
-            if source != target:
-                ends = assignment.ends.get(value, frozenset((source, target)))
-                routes = setting.routes(value, setting.retention.leg(way), assignment.mesh, ends)
-                found[way] = routes.path(source, target)
+    graph, strategies = setting.graph, assignment.strategies
+    found: dict[Way, tuple[Step, ...]] = {}
+
+    def add(way: Way, value: Value, source: Layout, target: Layout) -> None:
+        ends = assignment.ends.get(value) or frozenset((source, target))
+        routes = setting.routes(value, setting.retention.leg(way), assignment.mesh, ends)
+        found[way] = routes.path(source, target)
+
+    for op in graph.ops:
+        for value, made in zip(op.outputs, strategies[op].outputs, strict=True):
+            if (shared := assignment.shared.get(value, made)) != made:
+                add(value, value, made, shared)
+            for use in graph.uses[value]:
+                if (wanted := strategies[use.op].inputs[use.position]) != shared:
+                    add(use, value, shared, wanted)
     return found
 
 
-def assemble(setting: Setting, assignment: Assignment, peaks: Peaks | None = None) -> Program:
+def assemble(
+    setting: Setting,
+    assignment: Assignment,
+    peaks: Peaks | None = None,
+    schedule: Schedule | None = None,
+) -> Program:
+    """Pass the assignment's `schedule` if it is at hand."""
     graph, mesh = setting.graph, assignment.mesh
-    schedule = Schedule(graph, paths(setting, assignment), assignment.recomputed, assignment.holds)
-    prefetch = Prefetch.chosen(schedule, mesh)
-    ops = tuple(_planned(setting, assignment, schedule, prefetch, op) for op in graph.ops)
+    if schedule is None:
+        steps = paths(setting, assignment)
+        schedule = Schedule(graph, steps, assignment.recomputed, assignment.holds)
+    writer = _Writer(setting, assignment, schedule)
     return Program(
         graph.fingerprint,
         mesh.shape,
-        ops,
+        tuple(itertools.starmap(writer.planned, operands(graph).items())),
         *reductions(setting, assignment),
         graph.micro_batches,
         peaks,
@@ -50,60 +71,98 @@ def is_major(graph: Graph, op: Op) -> bool:
     return bool(factors.flops) or (factors.rule.looks_up and op.inputs[0] in graph.weights)
 
 
-def _planned(
-    setting: Setting, assignment: Assignment, schedule: Schedule, prefetch: Prefetch, op: Op
-) -> PlannedOp:
-    graph, mesh, strategy = setting.graph, assignment.mesh, assignment.strategies[op]
-    cost = price(setting.roles[op], strategy, mesh, setting.optimizer)
-    memory = Memory() if op in schedule.dropped else cost.memory
+class _Writer:
+    """Alike ops differ only in their names and neighbours, so all else is worked out once."""
 
-    def move(way: Way) -> tuple[tuple[Step, ...], str, int | None, str, int]:
-        nonlocal memory
+    def __init__(self, setting: Setting, assignment: Assignment, schedule: Schedule) -> None:
+        self._setting, self._assignment, self._schedule = setting, assignment, schedule
+        self._graph, self._prefetch = setting.graph, Prefetch.chosen(schedule, assignment.mesh)
+        self._alike: dict[Hashable, PlannedOp] = {}
+        self._unmoved = functools.cache(self._unmoved_input)
+
+    def planned(self, op: Op, uses: tuple[Use, ...]) -> PlannedOp:
+        setting, schedule, strategy = self._setting, self._schedule, self._assignment.strategies[op]
+        fate = op in schedule.dropped, op in schedule.repeated, op in schedule.recomputed
+        key = id(setting.roles[op]), strategy, setting.parts.meaning(op), fate
+        like = self._alike.get(key) or self._alike.setdefault(key, self._own_part(op))
+        ways: tuple[Way, ...] = uses + op.outputs
+        inputs = tuple(map(self._unmoved, op.inputs, strategy.inputs))
+        outputs, memory = like.outputs, like.memory
+        if not schedule.paths.keys().isdisjoint(ways):
+            inputs = tuple(map(self._moved, inputs, uses))
+            outputs = tuple(map(self._moved, outputs, op.outputs))
+            memory = sum(filter(None, map(self._copy, ways)), memory)
+        window = self._prefetch.window.get(op, 0)
+        own = {"name": op.name, "source": op.source, "window": window, "memory": memory}
+        return _changed(like, inputs=inputs, outputs=outputs, **own)
+
+    def _own_part(self, op: Op) -> PlannedOp:
+        setting, schedule, mesh = self._setting, self._schedule, self._assignment.mesh
+        strategy, repeats = self._assignment.strategies[op], op in schedule.repeated
+        cost = price(setting.roles[op], strategy, mesh, setting.optimizer)
+        again = tuple(call for call in cost.collectives if repeats and not call.backward)
+        return PlannedOp(
+            op.name,
+            op.kind,
+            op.source,
+            is_major=is_major(self._graph, op),
+            splits=setting.parts.labels(op, strategy.options, mesh.shape),
+            inputs=(),
+            outputs=tuple(
+                PlannedOutput(value.shape, value.dtype_name, layout, ())
+                for value, layout in zip(op.outputs, strategy.outputs, strict=True)
+            ),
+            exchanges=cost.collectives + again,
+            forward_s=cost.forward_s,
+            backward_s=cost.backward_s,
+            optimizer_s=cost.optimizer_s,
+            memory=Memory() if op in schedule.dropped else cost.memory,
+            recomputed=op in schedule.recomputed,
+            recompute_s=repeats * cost.forward_s,
+            on_host=op.on_host,
+            transfer_s=cost.transfer_s,
+            host_bytes=cost.host_bytes,
+        )
+
+    def _unmoved_input(self, value: Value, layout: Layout) -> PlannedInput:
+        producer = self._graph.producer[value]
+        return PlannedInput(producer.name, producer.outputs.index(value), layout, ())
+
+    def _moved(self, end: _End, way: Way) -> _End:
+        schedule, prefetch = self._schedule, self._prefetch
         if way not in schedule.paths:
-            return (), KEPT, None, "", 0
-        value, leg = carried(way), setting.retention.leg(way)
-        if leg.keeps_copy and way not in schedule.dropped:
-            before, after = (
-                value.local_bytes(layout, mesh.shape) for layout in assignment.ends_of(graph, way)
-            )
-            frees = leg.frees_original and value not in schedule.dropped
-            kind = "gathered_bytes" if value in graph.weights else "activation_bytes"
-            memory += Memory(**{kind: after - frees * before})
-        steps, (forward, backward) = schedule.paths[way], schedule.runs(way)
-        if forward * backward > 1:
-            steps = tuple(replace(x, forward_runs=forward, backward_runs=backward) for x in steps)
-        needed_by = prefetch.needed_by[way].name if way in prefetch.needed_by else ""
-        step, convoy = prefetch.background.get(way), prefetch.convoy.get(way, 0)
-        return steps, schedule.hold(way), step, needed_by, convoy
+            return end
+        return _changed(
+            end,
+            steps=_repeated(schedule.paths[way], *schedule.runs(way)),
+            hold=schedule.hold(way),
+            background_step=prefetch.background.get(way),
+            needed_by=prefetch.needed_by[way].name if way in prefetch.needed_by else "",
+            convoy=prefetch.convoy.get(way, 0),
+        )
 
-    inputs = []
-    for position, (value, layout) in enumerate(zip(op.inputs, strategy.inputs, strict=True)):
-        producer = graph.producer[value]
-        output = producer.outputs.index(value)
-        inputs.append(PlannedInput(producer.name, output, layout, *move(Use(op, position))))
-    outputs = tuple(
-        PlannedOutput(value.shape, value.dtype_name, layout, *move(value))
-        for value, layout in zip(op.outputs, strategy.outputs, strict=True)
-    )
-    repeats = op in schedule.repeated
-    return PlannedOp(
-        op.name,
-        op.kind,
-        op.source,
-        is_major=is_major(graph, op),
-        splits=setting.parts.labels(op, strategy.options, mesh.shape),
-        inputs=tuple(inputs),
-        outputs=outputs,
-        exchanges=cost.collectives
-        + tuple(c for c in cost.collectives if repeats and not c.backward),
-        forward_s=cost.forward_s,
-        backward_s=cost.backward_s,
-        optimizer_s=cost.optimizer_s,
-        memory=memory,
-        recomputed=op in schedule.recomputed,
-        recompute_s=repeats * cost.forward_s,
-        on_host=op.on_host,
-        transfer_s=cost.transfer_s,
-        host_bytes=cost.host_bytes,
-        window=prefetch.window.get(op, 0),
-    )
+    def _copy(self, way: Way) -> Memory | None:
+        """What a moved tensor adds to the memory that is kept for backward."""
+        graph, schedule = self._graph, self._schedule
+        if way not in schedule.paths or way in schedule.dropped:
+            return None
+        value, leg = carried(way), self._setting.retention.leg(way)
+        if not leg.keeps_copy:
+            return None
+        layouts, mesh = self._assignment.ends_of(graph, way), self._assignment.mesh.shape
+        before, after = (value.local_bytes(layout, mesh) for layout in layouts)
+        frees = leg.frees_original and value not in schedule.dropped
+        kind = "gathered_bytes" if value in graph.weights else "activation_bytes"
+        return Memory(**{kind: after - frees * before})
+
+
+@functools.lru_cache(maxsize=1024)
+def _repeated(steps: tuple[Step, ...], forward: int, backward: int) -> tuple[Step, ...]:
+    return tuple(replace(step, forward_runs=forward, backward_runs=backward) for step in steps)
+
+
+def _changed(record: _Record, **changes: object) -> _Record:
+    """As `dataclasses.replace`, which takes ten times as long on a frozen class."""
+    changed = object.__new__(type(record))
+    vars(changed).update(vars(record), **changes)
+    return changed

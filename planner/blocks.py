@@ -1,5 +1,6 @@
 """Finds repeated blocks by their structure: sibling modules that run the same ops alike."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
@@ -9,6 +10,7 @@ from planner.kinds import PARAMETER
 Blocks = list[dict[str, list[Op]]]  # for each kind of block, its modules' paths and their ops
 
 
+@functools.lru_cache(maxsize=8)
 def repeated_blocks(graph: Graph) -> Blocks:
     """The outermost repeats with two or more weight matrices each.
 

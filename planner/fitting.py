@@ -60,15 +60,13 @@ class _Trial:
     def peak_bytes(self, rung: int) -> int:
         return int(self.moments(rung).max())
 
-    def _assigned(self, rung: int) -> Assignment:
-        assignment = dataclasses.replace(self._assignment)
-        self._ladder.apply(rung, self._setting.graph, self._twins, assignment, self._paths)
-        return assignment
+    def _assigned(self, rung: int) -> tuple[Assignment, Schedule]:
+        assignment, graph = dataclasses.replace(self._assignment), self._setting.graph
+        self._ladder.apply(rung, graph, self._twins, assignment, self._paths)
+        return assignment, Schedule(graph, self._paths, assignment.recomputed, assignment.holds)
 
     def _peaks(self, rung: int) -> Peaks:
-        assignment, graph = self._at(rung), self._setting.graph
-        schedule = Schedule(graph, self._paths, assignment.recomputed, assignment.holds)
-        return peaks(self._setting, assignment, schedule, self._copies)
+        return peaks(self._setting, *self._at(rung), self._copies)
 
     def _moments(self, rung: int) -> np.ndarray:
         found = self.peaks(rung)
@@ -76,7 +74,8 @@ class _Trial:
         return np.array(list(map(sum, every)))
 
     def _program(self, rung: int) -> Program:
-        return assemble(self._setting, self._at(rung), self.peaks(rung))
+        assignment, schedule = self._at(rung)
+        return assemble(self._setting, assignment, self.peaks(rung), schedule)
 
 
 class Fitted:

@@ -30,7 +30,7 @@ from planner.plan import ACCUMULATED, Parts, Peaks
 from planner.prefetch import Prefetch
 from planner.pricing import BUCKET_BYTES, price
 from planner.recipes import Held, Recipe
-from planner.schedule import Schedule, Way, carried, running_order, saves_own_work
+from planner.schedule import Schedule, Way, carried, operands, running_order, saves_own_work
 from planner.setting import Assignment, Setting
 
 _LATER = object()  # in the place of a gradient that goes back only after the last micro-batch
@@ -54,6 +54,7 @@ class _Step:
         self._setting, self._assignment, self._schedule = setting, assignment, schedule
         self._graph, self._mesh, self._ledger = setting.graph, assignment.mesh, Ledger()
         self._block = functools.partial(Block, self._ledger)
+        self._operands, self._footprints = operands(self._graph), self._all_footprints()
         self._needs = {way: self._needs_of(way) for way in schedule.paths}
         self._convoy_bytes: dict[Way, int] = {}  # under its first way; a convoy is a copy
         firsts: dict[int, Way] = {}
@@ -84,7 +85,7 @@ class _Step:
         forward, backward = self._forward(), self._backward()
         # The last micro-batch turns the sums into gradients, which are no larger.
         for op, _ in self._repeating(running_order(graph), {}) if self._weights else ():
-            ways: list[Way] = [*op.outputs, *(Use(op, at) for at in range(len(op.inputs)))]
+            ways: tuple[Way, ...] = op.outputs + self._operands[op]
             for way in ways:
                 self._weights.pop(way, None)
                 self._sums.pop(way, None)
@@ -147,7 +148,10 @@ class _Step:
         return fullest
 
     def _run(self, op: Op, values: dict[Value, Held[Any]]) -> None:
-        held = [self._move(Use(op, at), values[x]) for at, x in enumerate(op.inputs)]
+        held, paths = [values[value] for value in op.inputs], self._schedule.paths
+        for use in self._operands[op]:
+            if use in paths:
+                held[use.position] = self._move(use, held[use.position])
         if op.target:
             held = self._call(op, held)
         elif op.kind in (kinds.WRITE, kinds.ASSIGN):
@@ -155,11 +159,12 @@ class _Step:
         else:
             held = [Held(None)]  # a source is counted throughout
         for value, made in zip(op.outputs, held, strict=False):
-            values[value] = made if value in self._prefetch.background else self._move(value, made)
+            moves_now = value in paths and value not in self._prefetch.background
+            values[value] = self._move(value, made) if moves_now else made
 
     def _call(self, op: Op, inputs: list[Held[Any]]) -> list[Held[Any]]:
-        schedule, found = self._schedule, self._footprint(op)
-        outputs, inside = self._compute(op, *(held.item for held in inputs))
+        schedule, found = self._schedule, self._footprints[op]
+        outputs, inside = self._compute(op, *[held.item for held in inputs])
         needs = schedule.needs.get(op, ())
         first = [_recipe_for(inputs[at]) for at in needs]
         saved = [inputs[at].item for at in found.saved_inputs if at not in needs]
@@ -180,10 +185,10 @@ class _Step:
     def _compute(self, op: Op, *inputs: Block | None) -> tuple[list[Any], Block | None]:
         if op.is_view:
             return [inputs[0]] * len(op.outputs), None
-        found, kind = self._footprint(op), self._kind(op.output)
+        found, kind = self._footprints[op], self._kind(op.output)
         self._ledger.briefly(found.forward_bytes)
         outputs = [self._block(kind, size) for size in found.output_bytes]
-        return outputs, self._block(kind, found.inside_bytes)
+        return outputs, self._block(kind, found.inside_bytes) if found.inside_bytes else None
 
     def _move(self, way: Way, held: Held[Any]) -> Held[Any]:
         schedule = self._schedule
@@ -245,7 +250,7 @@ class _Step:
         if self._graph.runs_backward(op):
             new = self._gradients_of(op, gradients)
             for at in sorted(new, reverse=True):
-                if (use := Use(op, at)) in self._prefetch.background:
+                if (use := self._operands[op][at]) in self._prefetch.background:
                     self._send_ahead(use, new.pop(at))
                 else:
                     self._deliver(use, self._send(use, new.pop(at)), gradients)
@@ -270,7 +275,7 @@ class _Step:
             return dict.fromkeys(op.autograd.differentiable)
         for recipe in self._tape[op][0]:
             recipe.get()
-        found = self._footprint(op)
+        found = self._footprints[op]
         self._ledger.briefly(found.backward_bytes)
         del self._tape[op]
         return {
@@ -324,8 +329,12 @@ class _Step:
         role, strategy = self._setting.roles[op], self._assignment.strategies[op]
         return price(role, strategy, self._mesh, self._setting.optimizer).memory
 
-    def _footprint(self, op: Op) -> Footprint:
-        return footprint(self._setting.roles[op], self._assignment.strategies[op], self._mesh)
+    def _all_footprints(self) -> dict[Op, Footprint]:
+        roles, strategies = self._setting.roles, self._assignment.strategies
+        keys = {op: (id(roles[op]), strategies[op]) for op in self._graph.ops if op.target}
+        samples = {key: op for op, key in keys.items()}
+        found = {key: footprint(roles[op], key[1], self._mesh) for key, op in samples.items()}
+        return {op: found[key] for op, key in keys.items()}
 
     def _kind(self, value: Value) -> int:
         return GATHERED if value in self._graph.weights else ACTIVATIONS

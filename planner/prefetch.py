@@ -4,6 +4,7 @@ A weight sets out when the window before its own begins, and is waited for at it
 the transpose: its gradient sets out at the use, and is waited for when that earlier window ends.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
@@ -46,6 +47,7 @@ class Prefetch:
             self._plan_backward(order, [way for way in ways if way in schedule.repeated])
 
     @staticmethod
+    @functools.lru_cache(maxsize=2)
     def chosen(schedule: Schedule, mesh: Mesh) -> "Prefetch":
         """Of each weight's way past window 0, the longest collective."""
         if not overlaps(mesh):
@@ -143,6 +145,8 @@ def _first_asked(schedule: Schedule, order: list[Op]) -> dict[Way, int]:
     asked: dict[Way, int] = {}
     for at in reversed(range(len(order))):
         op = order[at]
+        if op not in schedule.needs and op not in schedule.repeated:
+            continue
         asks = dict.fromkeys(schedule.needs.get(op, ()), at)
         if op in schedule.repeated:
             own = at if saves_own_work(schedule.graph, op) else 0

@@ -55,9 +55,9 @@ class Schedule:
     def of(graph: Graph, program: Program) -> "Schedule":
         paths: dict[Way, tuple[Step, ...]] = {}
         holds: dict[Way, str] = {}
-        for op in graph.ops:
+        for op, uses in operands(graph).items():
             planned = program.by_name[op.name]
-            ways: list[Way] = [*(Use(op, at) for at in range(len(op.inputs))), *op.outputs]
+            ways: tuple[Way, ...] = uses + op.outputs
             for way, end in zip(ways, planned.ends, strict=True):
                 if end.steps:
                     paths[way], holds[way] = end.steps, end.hold
@@ -79,29 +79,37 @@ class Schedule:
         return forward, 1 if self.hold(way) == ACCUMULATED else count
 
     def _find_dropped(self) -> None:
-        def follow(way: Way, start: Op | Value) -> None:
-            if self.hold(way) == AGAIN if way in self.paths else start in self.dropped:
-                self.dropped.add(way)
-
-        for op in self.graph.ops:
-            for position, value in enumerate(op.inputs):
-                follow(Use(op, position), value)
-            if op in self.recomputed or (op.is_view and Use(op, 0) in self.dropped):
-                self.dropped.add(op)
-            for value in op.outputs:
-                follow(value, op)
+        """A way that takes no steps is dropped if what it starts from is."""
+        dropped, paths = self.dropped, self.paths
+        dropped.update(way for way in paths if self.hold(way) == AGAIN)
+        for op, uses in operands(self.graph).items():
+            if not dropped.isdisjoint(op.inputs):
+                pairs = zip(uses, op.inputs, strict=True)
+                dropped.update([use for use, x in pairs if x in dropped and use not in paths])
+            if op in self.recomputed or (op.is_view and uses[0] in dropped):
+                dropped.add(op)
+                dropped.update([value for value in op.outputs if value not in paths])
 
     def _find_repeated(self) -> None:
         graph, dropped, repeated = self.graph, self.dropped, self.repeated
-        for op in reversed(graph.ops):
+        for op, uses in reversed(operands(graph).items()):
             if op in dropped and (not repeated.isdisjoint(op.outputs) or saves_own_work(graph, op)):
                 repeated.add(op)
-            if needs := [at for at in sorted(saved_inputs(graph, op)) if Use(op, at) in dropped]:
+            if dropped.isdisjoint(uses):
+                continue
+            if needs := [at for at in sorted(saved_inputs(graph, op)) if uses[at] in dropped]:
                 self.needs[op] = needs
-            for position in range(len(op.inputs)) if op in repeated else needs:
-                repeated.update(dropped.intersection((use := Use(op, position),)))
-                if use in dropped and op.inputs[position] in dropped:
-                    repeated.add(op.inputs[position])
+            for position in range(len(uses)) if op in repeated else needs:
+                if uses[position] in dropped:
+                    repeated.add(uses[position])
+                    if op.inputs[position] in dropped:
+                        repeated.add(op.inputs[position])
+
+
+@functools.lru_cache(maxsize=8)
+def operands(graph: Graph) -> dict[Op, tuple[Use, ...]]:
+    """Each op, in the graph's order, with the ways to its inputs."""
+    return {op: tuple([Use(op, at) for at in range(len(op.inputs))]) for op in graph.ops}
 
 
 @functools.lru_cache(maxsize=8)

@@ -61,7 +61,7 @@ class Routes:
     def __init__(self, cargo: Cargo, mesh: Mesh, ends: frozenset[Layout], alltoall: bool) -> None:
         self._cargo, self._mesh = cargo, mesh
         self._map = _map(_like(cargo.shape, mesh.shape, ends), mesh.shape, ends, alltoall)
-        self._layouts, self._index = self._map.layouts, self._map.index
+        self._layouts, self._index = self._map.layouts, self._map.numbers
         chunks = -(-np.array(cargo.shape, int) // self._map.slices)
         self._bytes = cargo.element_bytes * chunks.prod(axis=1, dtype=float)
         self._direct = self._single_steps(cargo.backward)
@@ -147,7 +147,7 @@ class _Map(NamedTuple):
     """Some layouts, and for each pair the code of the step between them and its axes as bits."""
 
     layouts: tuple[Layout, ...]
-    index: dict[Layout, int]
+    numbers: dict[Layout, int]
     slices: np.ndarray
     kinds: np.ndarray
     axes_bits: np.ndarray

@@ -61,7 +61,7 @@ def make_plan(
     graph = pinned_to_host(graph, options, modules)
     with _ended_by_interrupt(deadline) if interruptible else contextlib.nullcontext():
         found = search(graph, cluster, options, modules, deadline)
-    setting, limit_bytes = found.setting, found.limit_bytes
+    cluster, setting, limit_bytes = found.cluster, found.setting, found.limit_bytes
     warnings = list(advice.warnings(setting, cluster, found.program, limit_bytes))
     warnings += [_CUT_SHORT] * found.is_cut_short
     reasons = rationale(setting, found.program, cluster)

@@ -1,8 +1,7 @@
 """The search: the fastest plan that fits, beside each hand-written style at its best."""
 
 import dataclasses
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from costmodel.cluster import Cluster
@@ -20,6 +19,7 @@ from planner.pins import Demands, resolve_pins
 from planner.plan import Baseline, Program
 from planner.progress import Progress
 from planner.setting import Setting
+from planner.sizing import smallest_cluster
 from planner.solver import Deadline
 from planner.spaces import Automatic, Pinned, Style
 from planner.styles import BASELINES
@@ -27,14 +27,13 @@ from planner.unfolding import Unfolder, UnlikeTwins
 
 # In a graph of more ops, a baseline that is slower than the plan keeps its abridged figures.
 _MOST_OPS_FOR_BASELINES = 1500
-_NODE_DEVICES = 8
-_MOST_DEVICES = 1024  # in a cluster that is suggested
 
 
 @dataclass(frozen=True)
 class Outcome:
     """The best program, and each hand-written style's best."""
 
+    cluster: Cluster
     setting: Setting
     limit_bytes: int
     program: Program
@@ -48,11 +47,21 @@ def search(
 ) -> Outcome:
     options.check_mesh(cluster)
     demands = resolve_pins(graph, options, cluster.devices, modules)
-    run = functools.partial(_Search, graph, cluster, options, demands, deadline)
-    try:
-        return run(abridge(graph, demands)).outcome()
-    except UnlikeTwins:
-        return run(Abridged(graph, {}, {})).outcome()
+    abridged, device = abridge(graph, demands), cluster.device
+
+    def on(cluster: Cluster) -> _Search:
+        try:
+            return _Search(graph, cluster, options, demands, deadline, abridged).run()
+        except UnlikeTwins:
+            return _Search(
+                graph, cluster, options, demands, deadline, Abridged(graph, {}, {})
+            ).run()
+
+    found = on(cluster)
+    if not found.fits and device.overlap and cluster.devices > 1:
+        # Weights that travel ahead take memory, so the smallest plan of all overlaps nothing.
+        found = on(dataclasses.replace(cluster, device=dataclasses.replace(device, overlap=0.0)))
+    return found.outcome()
 
 
 class _Search:
@@ -78,30 +87,40 @@ class _Search:
         self._seeds: list[Fitted] = []  # the styles that are also plans of the space
         self._is_cut_short = False
 
-    def outcome(self) -> Outcome:
+    def run(self) -> "_Search":
         if self._options.mode == RANDOM:
-            (setting, program), bound_s = self._at_random(), 0.0
+            (self._setting, self._program), self._bound_s = self._at_random(), 0.0
             self._search_styles(has_plan=True)
         else:
             frontier = self._automatic() if self._options.mode == AUTO else self._in_style()
             self._is_cut_short |= frontier.is_cut_short
-            (setting, program), bound_s = self._chosen(frontier.best), frontier.bound_s
-        if program.memory.total_bytes > self._limit_bytes:
-            larger = self._smallest_cluster() if self._options.mode == AUTO else None
+            self._setting, self._program = self._chosen(frontier.best)
+            self._bound_s = float(min(frontier.bound_s, self._program.time_s))
+        self.fits = self._program.memory.total_bytes <= self._limit_bytes
+        self._baselines = tuple(map(self._baseline, self._styles)) if self.fits else ()
+        return self
+
+    def outcome(self) -> Outcome:
+        cluster, program, limit_bytes = self._cluster, self._program, self._limit_bytes
+        if not self.fits:
+            options, larger = self._options, None
+            if options.mode == AUTO:
+                larger = smallest_cluster(self._unpinned, cluster, limit_bytes, self._deadline)
             raise ShardwrightError(
-                advice.nothing_fits(
-                    program, self._cluster, self._options, self._limit_bytes, larger
-                )
+                advice.nothing_fits(program, cluster, options, limit_bytes, larger)
             )
-        baselines = tuple(map(self._baseline, self._styles))
-        bound_s = float(min(bound_s, program.time_s))
-        return Outcome(setting, self._limit_bytes, program, baselines, bound_s, self._is_cut_short)
+        figures = self._baselines, self._bound_s, self._is_cut_short
+        return Outcome(cluster, self._setting, limit_bytes, program, *figures)
 
     def _automatic(self) -> Frontier:
         shape = self._options.mesh_shape
         space = Automatic(self._pinned, self._cluster, shape)
         frontier = Frontier(space, self._limit_bytes, self._deadline, self._tell)
-        self._search_styles(has_plan=False)
+        if (
+            self._forms.alone(self._cluster).stored_bytes
+            <= self._limit_bytes * self._cluster.devices
+        ):
+            self._search_styles(has_plan=False)
         space.guides += self._styles.values()
         for seed in self._seeds:
             frontier.offer(seed)
@@ -190,31 +209,3 @@ class _Search:
         demands, blocked = self._demands, self._pinned.blocked
         blocked = next((op for op in demands if blocked and op.name == blocked.name), None)
         return ShardwrightError(advice.pins_impossible(demands, blocked, self._options))
-
-    def _smallest_cluster(self) -> Cluster | None:
-        """Of the same devices and nodes, with nothing pinned."""
-        least = self._forms.alone(self._cluster).stored_bytes / self._limit_bytes
-        clusters = [larger for larger in _larger(self._cluster) if larger.devices >= least]
-
-        def works(index: int) -> bool:
-            space = Automatic(self._unpinned, clusters[index])
-            return Frontier(space, self._limit_bytes, self._deadline).has_plan_that_fits()
-
-        # Sizes that nothing divides by can fail above one that works, so the first go one by one.
-        low, high = -1, 0
-        while high < len(clusters) and not self._deadline.expired() and not works(high):
-            low, high = high, high + 1 if high < 3 else 4 * high
-        while high < len(clusters) and high - low > 1 and not self._deadline.expired():
-            middle = (low + high) // 2
-            low, high = (low, middle) if works(middle) else (middle, high)
-        return clusters[high] if high < len(clusters) and not self._deadline.expired() else None
-
-
-def _larger(cluster: Cluster) -> Iterator[Cluster]:
-    per_node, kind = cluster.devices_per_node, cluster.device.name
-    while cluster.nodes == 1 and per_node < _NODE_DEVICES:
-        per_node += 1
-        yield dataclasses.replace(cluster, name=f"{per_node}x{kind}", devices_per_node=per_node)
-    for nodes in range(cluster.nodes + 1, _MOST_DEVICES // per_node + 1):
-        name = f"{nodes}x{per_node}x{kind}"
-        yield dataclasses.replace(cluster, name=name, nodes=nodes, devices_per_node=per_node)

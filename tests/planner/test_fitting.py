@@ -133,3 +133,18 @@ def test_a_model_that_pairs_its_rows_gets_the_counts_of_micro_batches_that_it_al
     model, batch = Net(forward, a=nn.Linear(4, 4096)), torch.randn(64, 4)
     plan = shardwright.plan(model, batch, cluster="2xH100", memory=400_000)
     assert 1 < plan.summary()["micro_batches"] < 64
+
+
+def test_overlap_is_given_up_where_only_that_makes_a_plan_fit():
+    with torch.device("meta"):
+        layers = nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(4)))
+        model, batch = Net(lambda net, x: net.a(x).sum(), a=layers), torch.empty(8, 4096)
+    options = {"cluster": "8xH100", "mode": "fsdp", "optimizer": "sgd"}
+    with pytest.raises(ShardwrightError) as caught:
+        shardwright.plan(model, batch, memory="1MiB", **options)
+    needed = int(re.search(r"need (\d+) MiB", str(caught.value))[1]) + 1
+    tight, roomy = (
+        shardwright.plan(model, batch, memory=f"{size}MiB", **options).program
+        for size in (needed, 2 * needed)
+    )
+    assert tight.hidden_s == 0 < roomy.hidden_s

@@ -35,6 +35,11 @@ from planner.plan import Plan
 from planner.planning import make_plan
 from shardwright.hf_files import translate_checkpoint
 
+_HASH_ADVICE = (
+    " If you do, the model may loop over a set of strings, whose order differs between processes: "
+    "sort it, or launch with PYTHONHASHSEED=0."
+)
+
 
 def plan(
     model: nn.Module, batch: Any, *, loss_fn: LossFunction | None = None, **options: Any
@@ -228,5 +233,6 @@ def _agree(captured: _Captured, plan: Plan | None, startup: Startup, seed: int) 
         if (other := ranks.first_disagreement(messages)) is not None:
             raise ShardwrightError(
                 f"ranks 0 and {other} don't have the same {what}. Pass parallelize the same on all."
+                + (_HASH_ADVICE if messages is models else "")
             )
     return int(seeds[0])

@@ -26,6 +26,10 @@ class Cell:
     view: Op | None = None  # the op that made this from its parent
     output: int = 0
     writes: int = 0  # a root counts them; a view holds the count that `value` is up to date with
+    # Roots that share their memory in the model, and not in the graph; and the op that joined them.
+    aliases: "list[Cell] | None" = None
+    aliased_by: Op | None = None
+    is_stale: bool = False
 
     @property
     def root(self) -> "Cell":
@@ -86,8 +90,20 @@ class Builder:
         writes = parent.root.writes
         return [Cell(value, parent, op, index, writes) for index, value in enumerate(op.outputs)]
 
+    def alias(self, op: Op, result: Cell, operand: Cell) -> None:
+        """A write to either can't be followed into the other, which then mustn't be read."""
+        root = operand.root
+        root.aliases = result.aliases = [root] if root.aliases is None else root.aliases
+        root.aliases.append(result)
+        root.aliased_by = result.aliased_by = op
+
     def read(self, cell: Cell) -> Value:
-        if cell.parent and cell.view and cell.writes != cell.root.writes:
+        if (root := cell.root).is_stale:
+            raise ShardwrightError(
+                f"can't capture {root.aliased_by}. Its result shares memory with its operand, and "
+                "one is used after a write to the other.\nWrite to a .clone()."
+            )
+        if cell.parent and cell.view and cell.writes != root.writes:
             view, base = cell.view, self.read(cell.parent)
             assert view.target is not None
             args = map_leaves(lambda x: base if x is view.inputs[0] else x, dict(view.args), Value)
@@ -112,7 +128,9 @@ class Builder:
             self.write(cell.parent, self._unview(cell, value), tracked=not detached)
             cell.writes = cell.root.writes
         else:
-            cell.writes += 1
+            for each in cell.aliases or [cell]:
+                each.writes += 1
+                each.is_stale = each is not cell
         cell.value = value
 
     def _unview(self, cell: Cell, part: Value) -> Value:

@@ -22,6 +22,7 @@ from planner.graph import Autograd, Graph, Op, Span, Value, describe, map_leaves
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # These return the very tensor that they were given when they have nothing to do.
 _MAY_RETURN_SELF = ("to", "contiguous", "flatten", "resolve_conj", "resolve_neg", "conj", "real")
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,10 @@ class _Converter:
         self._spans: list[Span] = []
         self._numbers: dict[Any, Any] = {}
         self._has_unknowns = False
+        self._held = self._placeholders()
 
     def graph(self) -> Graph:
-        self._sinks(self._run(self._placeholders()))
+        self._sinks(self._run())
         graph = Graph(self._builder.ops, self._spans)
         for op in graph.ops:
             check_dtypes(op)
@@ -59,6 +61,13 @@ class _Converter:
                 raise ShardwrightError(
                     f"'{op.key}' requires grad and is no parameter of the model, so its gradient "
                     "would be lost. Make it an nn.Parameter, compute it in forward, or detach it."
+                )
+            if op.kind == kinds.CONSTANT and torch_internals.is_fake(op.key):
+                raise ShardwrightError(
+                    f"can't capture {graph.uses[op.output][0].op}. It takes a tensor whose origin "
+                    "capture didn't see: one from a cache, such as functools.lru_cache, from "
+                    "inside a custom Function, or from as_subclass.\nCompute it in each forward, "
+                    "make it a buffer, or return it from the Function."
                 )
         return graph
 
@@ -117,7 +126,8 @@ class _Converter:
                 )
             )
 
-    def _run(self, held: dict[fx.Node, Any]) -> Any:
+    def _run(self) -> Any:
+        held = self._held
         for node in self._trace.recording.graph.nodes:
             if node.op == "output":
                 return map_leaves(held.get, node.args[0], fx.Node)
@@ -203,12 +213,27 @@ class _Converter:
             return [self._expand(*pair) for pair in zip(args["tensors"], like, strict=True)]
         first = next(iter(args.values()), None)
         if not isinstance(first, Cell) or kind == "clone" or not _shares_memory(node):
-            return list(map(Cell, builder.call(kind, target, args, like, **fields).outputs))
+            op = builder.call(kind, target, args, like, **fields)
+            cells = list(map(Cell, op.outputs))
+            if kind in _DROPOUTS and not op.is_random:
+                builder.alias(op, cells[0], args["input"])  # only its fake kernel copies
+            elif not isinstance(first, Cell):
+                self._find_aliases(node, op, cells)
+            return cells
         unchanged = (first.value.shape, first.value.dtype) == (like[0].shape, like[0].dtype)
         if unchanged and (kind in _MAY_RETURN_SELF or "dropout" in kind):
             builder.next_name(kind)  # so that later ops' names don't depend on dtypes or strides
             return [first]
         return builder.views(builder.call(kind, target, args, like, is_view=True, **fields), first)
+
+    def _find_aliases(self, node: fx.Node, op: Op, results: list[Cell]) -> None:
+        """`einsum` and `meshgrid`, say, may return views of tensors in a list."""
+        storage = torch_internals.storage_id
+        cells = (each for each in node.all_input_nodes if isinstance(self._held[each], Cell))
+        operands = {storage(each.meta["val"]): self._held[each] for each in cells}
+        for result, example in zip(results, result_tensors(node.meta["val"]), strict=True):
+            if operand := operands.get(storage(example)):
+                self._builder.alias(op, result, operand)
 
     def _expand(self, cell: Cell, like: Value) -> Cell:
         call = canonical.canonical(torch.ops.aten.expand.default, {"self": cell}, like)

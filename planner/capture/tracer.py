@@ -23,6 +23,7 @@ from costmodel.errors import ShardwrightError, first_line
 from planner import torch_internals
 from planner.capture import mixed, opaque
 from planner.capture.repeats import Repeats
+from planner.capture.sets import sorted_sets
 from planner.graph import describe, map_leaves, result_tensors
 
 _LIBRARIES = {"torch", "sympy", "planner", "shardwright", *sys.stdlib_module_names}
@@ -85,6 +86,7 @@ class Tracer(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._repeats = Repeats(recorder, mixes=mixes)
+        self._graph, self._grad_enabled = recorder.graph, torch.is_grad_enabled()
         self._mixer = mixed.Mixer(self._cast) if mixes else None
         self._codes: dict[int, tuple[types.CodeType, bool]] = {}  # by id: hashing code is slow
         self.calls: list[opaque.OpaqueCall] = []
@@ -101,6 +103,7 @@ class Tracer(TorchFunctionMode):
         with contextlib.ExitStack() as stack:
             for path, module in model.named_modules():
                 self._hook(stack, path, module)
+            stack.enter_context(sorted_sets(model))
             stack.callback(active.reset, active.set(self))
             stack.enter_context(fx_traceback.preserve_node_meta())
             stack.enter_context(torch_internals.intercept_functions(self._apply))
@@ -164,6 +167,7 @@ class Tracer(TorchFunctionMode):
         # A library op's autograd is a Function too, but it runs again with the op.
         self._inside_function = isinstance(func, torch_internals.Overload | torch_internals.Packet)
         try:
+            self._follow_grad_mode()
             origin = self._origin()
             if self._mixer:
                 args, kwargs = self._mixer.arguments(name, (args, kwargs), on=mixed.is_on())
@@ -181,7 +185,13 @@ class Tracer(TorchFunctionMode):
             self._failed = error, name
             raise
         finally:
-            self._inside_function = False
+            self._inside_function, self._grad_enabled = False, torch.is_grad_enabled()
+
+    def _follow_grad_mode(self) -> None:
+        """`torch.inference_mode` switches gradients off and on again, unseen by export."""
+        if self._grad_enabled != (now := torch.is_grad_enabled()):
+            self._grad_enabled = now
+            self._graph.call_function(torch_internals.set_grad_enabled, (now,))
 
     def _cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         origin = self._origin() | {"inserted": True}
@@ -231,10 +241,11 @@ class Tracer(TorchFunctionMode):
                 name, "It takes a module, whose weights it would hide. Pass tensors."
             )
         args, kwargs = map_leaves(self._stand_in, (args, kwargs), torch.Tensor)
-        if self._mixer:  # nothing casts inside it
-            args, kwargs = self._mixer.cast((args, kwargs), mixed.WIDE)
+        self._follow_grad_mode()
         self._inside_function = True
         try:
+            if self._mixer:  # nothing casts inside it
+                args, kwargs = self._mixer.cast((args, kwargs), mixed.WIDE)
             with mixed.autocast_flags(False):
                 result, writes = opaque.function_results(apply, args, kwargs)
         except Exception as error:

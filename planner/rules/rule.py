@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from costmodel.layout import Shape
-from planner.graph import Op, values_in
+from planner.ops import Op, values_in
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,4 @@
+import functools
 import random
 
 import numpy as np
@@ -33,6 +34,9 @@ FAULTS = {
     "outside_leaf": (lambda net, h: h * OUTSIDE, "op", "nn.Parameter"),
     "overlap": (lambda net, h: (h.unfold(1, 2, 1)[..., 0].mul_(3), h)[1], "unfold", "clone"),
     "own_generator": (lambda net, h: h + torch.rand(32, generator=net.own), "rand", "generator"),
+    "idle_dropout": (lambda net, h: F.dropout(h, 0.0).add_(1) * h, "dropout", "clone"),
+    "einsum_view": (lambda net, h: torch.einsum("ij->ij", h).add_(1) * h, "einsum", "clone"),
+    "untraced_tensor": (lambda net, h: h * h.as_subclass(torch.Tensor), "mul", "origin"),
 }
 
 
@@ -114,3 +118,11 @@ def test_a_view_by_attribute_keeps_its_own_module_and_line():
     model = classifier(lambda net, h: net.inner(h).t(), inner=Net(turn))
     (op,) = (op for op in plan(model).program.ops if op.module == "inner")
     assert op.source.endswith(f"test_refusals.py:{turn.__code__.co_firstlineno + 1}")
+
+
+def test_a_tensor_that_an_earlier_capture_left_in_a_cache_is_refused():
+    scale = functools.cache(lambda: torch.arange(32))
+    model = classifier(lambda net, h: h * scale())
+    plan(model)
+    with pytest.raises(ShardwrightError, match="lru_cache"):
+        plan(model)

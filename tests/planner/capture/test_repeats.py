@@ -1,5 +1,7 @@
 """Calls that are traced by copying an earlier one give what export itself gives for them."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,6 +50,43 @@ def writes(net, x):
     return x.square().mean()
 
 
+def teacher(net, x):
+    for _ in range(2):
+        h = net.a(x)
+        with torch.inference_mode():
+            with torch.no_grad():
+                target = net.a(x).sin()
+            target = Scale.apply(target + net.a(h), Setting([2.0]))
+        x = net.a(h) + target
+    return x.sin().sum()
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    factors: list = dataclasses.field(compare=False)
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, setting):
+        ctx.factor = setting.factors[0]
+        return x * ctx.factor
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.factor, None
+
+
+def equal_settings(net, x):
+    for factor in (1.0, 2.0, 3.0):
+        x = Scale.apply(net.a(x), Setting([factor]))
+    return x.sin().sum()
+
+
+def write_after_idle_dropout(net, x):
+    return F.dropout(net.a(x), 0.0).add_(x).sin().sum()
+
+
 def captured(model, x, **options):
     batch = read_batch(x)
     trace = export(Subject(model, **options), batch, batch.shapes, Purpose.TRAIN)
@@ -84,7 +123,9 @@ def test_the_calls_are_those_of_a_plain_export():
     assert sum(node.name.startswith("repeat") for node in trace.recording.graph.nodes) > 10
 
 
-@pytest.mark.parametrize("function", [near_misses, writes])
+@pytest.mark.parametrize(
+    "function", [near_misses, writes, teacher, equal_settings, write_after_idle_dropout]
+)
 def test_the_graph_gives_the_models_loss_and_gradients(function):
     model, x = Net(function, a=nn.Linear(8, 8)).double(), torch.randn(8, 8).double()
     _, graph = captured(model, x)
@@ -99,6 +140,26 @@ def test_mixed_precision_casts_again_after_a_write_through_a_repeated_view():
     with torch.autocast("cpu"):
         expected = model(x)
     torch.testing.assert_close(run(graph, model, x), expected)
+
+
+def test_a_cast_for_a_function_is_ours_even_if_it_repeats_an_earlier_one():
+    def forward(net, x):
+        return net.a(x).softmax(1).sum() + Scale.apply(net.a(x), Setting([2.0])).sum()
+
+    _, graph = captured(Net(forward, a=nn.Linear(8, 8)), torch.randn(8, 8), mixes=True)
+    assert {op.is_inserted for op in graph.of_kind("to")} == {True}
+
+
+def test_a_set_of_strings_is_walked_in_the_same_order_in_every_process():
+    class Heads(nn.ModuleDict):
+        def forward(self, x):
+            assert isinstance({1}, set)
+            return sum(self[name](x).sum() for name in set(self))
+
+    model = Heads({name: nn.Linear(8, 8) for name in "hgfedcba"})
+    _, graph = captured(model, torch.randn(8, 8))
+    assert [op.module for op in graph.of_kind("linear")] == list("abcdefgh")
+    assert "set" not in globals()
 
 
 def test_each_repeat_keeps_its_own_module_and_line():

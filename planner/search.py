@@ -14,7 +14,7 @@ from planner.fitting import Fitted, Rank
 from planner.forms import Forms
 from planner.frontier import NOTICEABLE, Frontier
 from planner.graph import Graph
-from planner.options import AUTO, MOST_AXES, RANDOM, Options
+from planner.options import AUTO, FSDP, MOST_AXES, RANDOM, TENSOR, Options
 from planner.pins import Demands, resolve_pins
 from planner.plan import Baseline, Program
 from planner.progress import Progress
@@ -83,7 +83,7 @@ class _Search:
         self._pinned = Pinned(self._forms, demands, overlaps) if demands else self._unpinned
         self._unfolder = Unfolder(graph, self._forms)
         self._progress = Progress(self._forms.alone(cluster).time_s / cluster.devices)
-        self._styles: dict[str, Fitted] = {}
+        self._styles: dict[tuple[str, ...], Fitted] = {}
         self._seeds: list[Fitted] = []  # the styles that are also plans of the space
         self._is_cut_short = False
 
@@ -97,7 +97,8 @@ class _Search:
             self._setting, self._program = self._chosen(frontier.best)
             self._bound_s = float(min(frontier.bound_s, self._program.time_s))
         self.fits = self._program.memory.total_bytes <= self._limit_bytes
-        self._baselines = tuple(map(self._baseline, self._styles)) if self.fits else ()
+        styles = (words for words in BASELINES if words in self._styles and self.fits)
+        self._baselines = tuple(map(self._baseline, styles))
         return self
 
     def outcome(self) -> Outcome:
@@ -122,7 +123,8 @@ class _Search:
         ):
             self._search_styles(has_plan=False)
         space.guides += self._styles.values()
-        for seed in self._seeds:
+        styles = (self._styles.get(words) for words in BASELINES)  # of equals, the simplest wins
+        for seed in (fitted for fitted in styles if fitted in self._seeds):
             frontier.offer(seed)
         if (best := frontier.search()) and best.fits and not frontier.is_cut_short:
             space.guides.append(best)
@@ -145,14 +147,15 @@ class _Search:
         """Once time is up, they go on only to give a plan that fits."""
         options = self._options
         may_seed = options.mode == AUTO and not self._demands
-        for words in BASELINES:
+        # The likeliest to fit and be fast go first, for a search that is stopped early.
+        for words in sorted(BASELINES, key=lambda words: (words[0] != FSDP, words[0] == TENSOR)):
             if self._deadline.expired() and (has_plan or not may_seed):
                 self._is_cut_short = True
                 return
             space = Style(self._unpinned, self._cluster, words)
             frontier = Frontier(space, self._limit_bytes, self._deadline)
             if fitted := frontier.search():
-                self._styles["+".join(words)] = fitted
+                self._styles[words] = fitted
                 self._is_cut_short |= frontier.is_cut_short
                 if may_seed and options.mesh_shape in (None, fitted.assignment.mesh.shape):
                     self._seeds.append(fitted)
@@ -180,8 +183,8 @@ class _Search:
     def _is_small(self) -> bool:
         return len(self._graph.ops) <= _MOST_OPS_FOR_BASELINES
 
-    def _baseline(self, style: str) -> Baseline:
-        fitted = self._styles[style]
+    def _baseline(self, words: tuple[str, ...]) -> Baseline:
+        style, fitted = "+".join(words), self._styles[words]
         time_s, peak_bytes = fitted.time_s, fitted.peak_bytes
         if self._is_small or fitted in self._unfolder.unfolded:
             program = self._unfolder.unfold(fitted)[1]

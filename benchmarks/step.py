@@ -12,14 +12,14 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.step_models import MODELS
-from benchmarks.step_rivals import RIVALS, Step, ours, with_local_statistics
+from benchmarks.step_rivals import RIVALS, Step, ours, with_local_statistics, with_plain_batch_norm
 from executor import ranks
 from executor.launch import launch
 from shardwright.messages import say
 
 WARM_UP_STEPS = 4
 LEAST_STEP_S = 0.2
-_LOCAL = ", local statistics"
+_LOCAL, _PLAIN = ", local statistics", ", plain batch norm"
 
 
 class Match(NamedTuple):
@@ -82,13 +82,14 @@ def race(name: str, modes: Sequence[str], given: argparse.Namespace) -> list[boo
             steps[mode] = ours(job, device, given.optimizer, mode=mode)
         if has_batch_norm:
             steps[mode + _LOCAL] = with_local_statistics(steps[mode])
+            steps[mode + _PLAIN] = with_plain_batch_norm(steps[mode])
         steps[rival] = RIVALS[rival](job, device, given.optimizer)
     if not has_batch_norm:
         _check_losses(steps, device)
     times_s, verdicts = timed(steps, given.rounds, device), []
     for mode, rival, most in matches:
         judged = mode + _LOCAL * has_batch_norm
-        for label in dict.fromkeys((judged, mode)):
+        for label in (judged, mode + _PLAIN, mode) if has_batch_norm else (mode,):
             ratios = [a / b for a, b in zip(times_s[label], times_s[rival], strict=True)]
             low, median, high = statistics.quantiles(ratios, method="inclusive")
             own_s, other_s = (statistics.median(times_s[key]) for key in (label, rival))

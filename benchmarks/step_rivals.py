@@ -53,7 +53,7 @@ def ours(job: shardwright.Job, device: torch.device, optimizer: str, **options: 
 
 
 def with_local_statistics(step: Step) -> Step:
-    """Our step, with batch norm's all-reduces left out as PyTorch's wrappers leave them."""
+    """Our step, without batch norm's all-reduces. The arithmetic around them stays."""
     exchange = RankSite.exchange
 
     def skipping(site: RankSite, what: Any, statistics: torch.Tensor) -> torch.Tensor:
@@ -62,6 +62,16 @@ def with_local_statistics(step: Step) -> Step:
         return statistics * dist.get_world_size()
 
     return mock.patch.object(RankSite, "exchange", skipping)(step)
+
+
+def with_plain_batch_norm(step: Step) -> Step:
+    """Our step, with the one fused kernel that PyTorch's wrappers run on each rank's own rows."""
+    is_split = RankSite.is_split
+
+    def denying(site: RankSite, factors: str) -> bool:
+        return site.op.kind != "batch_norm" and is_split(site, factors)
+
+    return mock.patch.object(RankSite, "is_split", denying)(step)
 
 
 def _on_own_rows(model: nn.Module, job: shardwright.Job, device: torch.device) -> Step:

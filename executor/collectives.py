@@ -130,7 +130,7 @@ class Move:
         """The blocks to send, padded and stacked. A gather sends all devices the same one."""
         mesh = self.grid.shape
         if self._flat_shape and self.kind == REDUCE_SCATTER:
-            return tensor.contiguous().view(-1, *self._flat_shape)
+            return tensor.contiguous().view(self.grid.size(self.axes), *self._flat_shape)
         tensor = blocks.resize(tensor, self._padded_shape)
         if self.kind in (ALL_GATHER, PAD):
             return tensor.unsqueeze(0)

@@ -73,6 +73,8 @@ class _Journey:
             self._flight[1].wait()
             received, self._flight = self._flight[0], None
             # Copies, so that each tensor's memory can be freed by itself.
-            parts = torch.split_with_sizes_copy(received, list(map(math.prod, self._shapes)), 1)
+            sizes = list(map(math.prod, self._shapes))
+            parts = torch.ops.aten.split_with_sizes_copy.default(received, sizes, 1)
             self._arrived = dict(enumerate(parts))
-        return self._arrived.pop(place).view(-1, *self._shapes[place])
+        rows = self._arrived.pop(place)
+        return rows.view(len(rows), *self._shapes[place])

@@ -172,7 +172,8 @@ class _Node(torch.autograd.Function):
         return ctx.run_backward(), None, None
 
 
-class _Widened(NamedTuple):
+@dataclass(frozen=True)
+class _Widened:
     """A move that sums in float32."""
 
     move: Leg
@@ -185,7 +186,8 @@ class _Widened(NamedTuple):
         return lambda: finish().to(dtype)
 
 
-class _Chain(NamedTuple):
+@dataclass(frozen=True)
+class _Chain:
     moves: Sequence[Leg]
     background: int
 
@@ -193,7 +195,7 @@ class _Chain(NamedTuple):
         return _apply(self.moves, tensor)
 
     def start(self, tensor: torch.Tensor) -> Finish:
-        moves, at = self
+        moves, at = self.moves, self.background
         finish = moves[at].start(_apply(moves[:at], tensor))
         return lambda: _apply(moves[at + 1 :], finish())
 

@@ -53,7 +53,8 @@ def _together(transfers: list[_Transfer]) -> Iterator[_Transfer]:
         known = spans.get((convoy, trip.leg), (start_s, due_s))
         spans[convoy, trip.leg] = max(start_s, known[0]), min(due_s, known[1])
     for each in transfers:
-        yield _Transfer(*spans[each.convoy, each.trip.leg], *each[2:]) if each.convoy else each
+        start_s, due_s = spans[each.convoy, each.trip.leg]
+        yield each._replace(start_s=start_s, due_s=due_s) if each.convoy else each
 
 
 def _play(queue: list[_Transfer], overlap: float) -> Iterator[tuple[Trip, float]]:

@@ -12,11 +12,11 @@ Sum = Callable[[torch.Tensor], torch.Tensor]  # over the devices
 
 
 class Statistics(NamedTuple):
-    """Of each channel, over the whole batch of `count` elements a channel."""
+    """Of each channel, over the whole batch, which has `elements` in each."""
 
     mean: torch.Tensor
     variance: torch.Tensor
-    count: int
+    elements: int
 
 
 def _precise(image: torch.Tensor) -> torch.Tensor:

@@ -123,6 +123,11 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(load):
     assert load("\r\n" + NO_PRESET.replace("\n", " \r\n"), "utf-8-sig") == load(NO_PRESET)
 
 
+def test_overlap_is_the_files_or_the_presets_or_a_gpus(load):
+    texts = PRESET + "overlap = 0", PRESET.replace("H100", "cpu"), NO_PRESET
+    assert [load(text).device.overlap for text in texts] == [0, 0.3, 0.85]
+
+
 def test_another_encoding_is_refused(load):
     with pytest.raises(ShardwrightError, match="Save it as UTF-8"):
         load(NO_PRESET, "utf-16")
@@ -132,6 +137,8 @@ def test_another_encoding_is_refused(load):
     ("old", "new", "message"),
     [
         ("format = 1", "format = 2\nracks = 3", "format 2.*Upgrade shardwright"),
+        ("[device]", '[device]\noverlap = "85%"', "device.overlap is '85%'.*from 0 to 1"),
+        ("[device]", "[device]\noverlap = 85", "device.overlap is 85.*overlap = 0.85"),
         ("format = 1", "", "format is missing.*format = 1"),
         ("format = 1", 'format = "1"', "without quotes"),
         ("nodes = 2", "", "nodes is missing"),

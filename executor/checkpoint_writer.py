@@ -42,6 +42,21 @@ class _Planner(dcp.DefaultSavePlanner):
 
 
 class _Writer(dcp.FileSystemWriter):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.chunks: dict[str, list[Chunk]] = defaultdict(list)
+
+    def finish(self, metadata: dcp.Metadata, results: list[list[Any]]) -> None:
+        """Only rank 0 is called."""
+        super().finish(metadata, results)
+        places = {result.index: result.storage_data for own in results for result in own}
+        for key, tensor in metadata.state_dict_metadata.items():
+            assert isinstance(tensor, dcp.TensorStorageMetadata)
+            for chunk in tensor.chunks:
+                at = places[MetadataIndex(key, chunk.offsets)]
+                box = tuple(chunk.offsets), tuple(chunk.sizes)
+                self.chunks[key].append(Chunk(*box, at.relative_path, at.offset, at.length))
+
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
         try:
             return super().write_data(plan, planner)
@@ -54,18 +69,12 @@ class _Writer(dcp.FileSystemWriter):
 
 
 def write_chunks(folder: Path, pieces: Mapping[str, Piece]) -> dict[str, list[Chunk]]:
-    """Where all ranks' pieces went. If one rank can't write, all raise an OSError."""
+    """Rank 0 learns where all pieces went. If one rank can't write, all raise an OSError."""
+    writer = _Writer(folder)
     try:
-        metadata = dcp.save({}, storage_writer=_Writer(folder), planner=_Planner(pieces))
+        dcp.save({}, storage_writer=writer, planner=_Planner(pieces))
     except dcp.CheckpointException as failed:
         rank, (error, _) = min(failed.failures.items())
         cause = getattr(error, "strerror", None) or first_line(error)
         raise OSError(errno.EIO, f"{cause} (on rank {rank})") from None
-    chunks = defaultdict(list)
-    for key, tensor in metadata.state_dict_metadata.items():
-        assert isinstance(tensor, dcp.TensorStorageMetadata)
-        for chunk in tensor.chunks:
-            at = metadata.storage_data[MetadataIndex(key, chunk.offsets)]
-            box = tuple(chunk.offsets), tuple(chunk.sizes)
-            chunks[key].append(Chunk(*box, at.relative_path, at.offset, at.length))
-    return chunks
+    return writer.chunks

@@ -63,7 +63,8 @@ class PriceSearch:
         self._search([[] for _ in graph.costs], self._seen[-RECENT:])
         if not best.is_done(WIDE_GAP):
             # The optimum may then be far from every assignment that some price makes the best.
-            reduced, _ = dual.ascend(self._part.priced(np.array([self._price])), RANKING_SWEEPS)
+            prices = np.full(len(self._part.memory.room), self._price)
+            reduced, _ = dual.ascend(self._part.priced(prices), RANKING_SWEEPS)
             count = math.isqrt(WIDER_PAIRS // max(1, len(graph.pairs)))
             ranked = [each.argsort(kind="stable") for each in dual.excesses(reduced)]
             self._search([each[:count].tolist() for each in ranked], self._seen)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from costmodel.layout import PARTIAL, REPLICATE, Layout, Placement, Shape, is_valid
-from planner.rules.factors import Dims, Factors
+from planner.rules.factors import DEALT, Dims, Factors
 
 
 class Option(NamedTuple):
@@ -65,7 +65,7 @@ def strategy(factors: Factors, options: tuple[Option, ...], mesh: Shape) -> Stra
         else REPLICATE
         for option in options
     )
-    if not is_valid(sizes, layout, mesh):
+    if not is_valid(sizes, layout, mesh) or not _may_deal(factors, options, mesh):
         return None
     for option, parts in zip(options, mesh, strict=True):
         if option != WHOLE and parts == 1:
@@ -76,6 +76,15 @@ def strategy(factors: Factors, options: tuple[Option, ...], mesh: Shape) -> Stra
     layouts = tuple(zip(*(placements(factors, option) for option in options), strict=True))
     count = len(factors.operands)
     return Strategy(options, layouts[:count], layouts[count:])
+
+
+def _may_deal(factors: Factors, options: tuple[Option, ...], mesh: Shape) -> bool:
+    """A factor is dealt out on one axis, which can't split it, and then split on no other."""
+    names = [option.factor for option in options]
+    if DEALT not in names:
+        return True
+    is_alone = names.count(DEALT) == 1 and factors.rule.dealt not in names
+    return is_alone and factors.sizes[DEALT] % mesh[names.index(DEALT)] > 0
 
 
 @functools.lru_cache(maxsize=8192)
@@ -103,8 +112,9 @@ def strategy_with(factors: Factors, layouts: Sequence[Layout], mesh: Shape) -> S
     if len(layouts) != len(tensors):
         return None
     options = []
+    unsharded = [WHOLE, *partial_options(factors), *[Option(DEALT)] * (DEALT in factors.sizes)]
     for wanted in zip(*layouts, strict=True):
-        candidates = [WHOLE, *partial_options(factors)] + [
+        candidates = unsharded + [
             option
             for dims, held in zip(tensors, wanted, strict=True)
             if 0 <= held.dim < len(dims) and (option := option_at(factors, dims, held))

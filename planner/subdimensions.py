@@ -1,4 +1,4 @@
-"""Follows sub-dimensions through a graph: the cuts that reshapes make, the batch, the heads."""
+"""Follows sub-dimensions through a graph: the cuts of reshapes, the batch, heads, the sequence."""
 
 import functools
 from collections import defaultdict
@@ -8,7 +8,8 @@ from costmodel.layout import Placement
 from planner.graph import Graph, Op, Value
 from planner.kinds import INPUT
 from planner.rules import factors_of
-from planner.rules.factors import Factors
+from planner.rules.attention import ATTENTION, QUERY_HEADS
+from planner.rules.factors import DEALT, Factors
 from planner.strategies import WHOLE, Option, option_at, partial_options, placements
 
 Marks = dict[Op, frozenset[Option]]
@@ -135,10 +136,41 @@ class Subdimensions:
                 ]
         return spread(self.graph, seeds)
 
+    @functools.cached_property
+    def query_heads(self) -> Marks:
+        """The heads that share one of keys and values. Splitting them repeats that one."""
+        ops, options = self.graph.of_kind(ATTENTION), (Option(QUERY_HEADS), Option(DEALT))
+        return spread(self.graph, [(op, o) for op in ops for o in options if o in self.options[op]])
+
+    @functools.cached_property
+    def sequence(self) -> Marks:
+        """The rows of attention's queries, followed from around it: it may keep them whole."""
+        graph, seeds = self.graph, []
+        for op in graph.ops:
+            is_written_out = op.kind == "matmul" and op.output.rank == 4 and self.heads.get(op)
+            if op.kind == ATTENTION or is_written_out:
+                maker = graph.producer[op.inputs[0]]
+                made = maker, len(maker.inputs) + maker.outputs.index(op.inputs[0])
+                for near, at in (made, *graph.uses[op.output]):
+                    rows = Placement((near.inputs + near.outputs)[at].rank - 2)
+                    if found := _split_at(factors_of(near), at, rows, True):
+                        seeds.append((near, *found[0]))
+        return spread(graph, seeds)
+
+    @functools.cached_property
+    def _named(self) -> dict[str, Marks]:
+        return {
+            "batch": self.batch,
+            "head": self.heads,
+            "query head": self.query_heads,
+            "sequence": self.sequence,
+        }
+
     def meaning(self, op: Op) -> Hashable:
         """Equal for ops that have the same options, with the same labels."""
         weights = map(self.graph.weights.__contains__, op.inputs)
-        return (op.signature, self.options[op], self.batch.get(op), self.heads.get(op), *weights)
+        named = [marks.get(op) for marks in self._named.values()]
+        return (op.signature, self.options[op], *named, *weights)
 
     def splits_weight(self, op: Op, option: Option) -> bool:
         held = placements(factors_of(op), option)
@@ -164,10 +196,9 @@ class Subdimensions:
     def _label(self, op: Op, option: Option) -> str:
         if not option.factor:
             return "partial" if option.partial else "whole"
-        if option in self.batch[op]:
-            return "batch"
-        if option in self.heads[op]:
-            return "head"
+        for word, marks in self._named.items():
+            if option in marks[op]:
+                return word
         summed = option.factor in factors_of(op).summed
         if self.splits_weight(op, option):
             return "row" if summed else "column"

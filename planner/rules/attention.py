@@ -1,18 +1,24 @@
 """Layers that mix a sequence: attention, and the recurrent ones."""
 
+import functools
 import math
+from typing import Any
 
 import torch
 
 from planner.graph import Op
-from planner.rules.rule import Rule, rule, spec
+from planner.rules.factors import DEALT
+from planner.rules.rule import Rule, Site, rule, spec
+
+ATTENTION = "scaled_dot_product_attention"
+QUERY_HEADS = "g"  # the factor of the heads that share one head of keys and values
 
 
-@rule("scaled_dot_product_attention")
+@rule(ATTENTION)
 def attention(op: Op) -> Rule:
     query, key, value, mask = (op.arg(name) for name in ("query", "key", "value", "attn_mask"))
     grouped = op.arg("enable_gqa") and query.shape[-3] != key.shape[-3]
-    queries, keys = ("... (h g)", "... h") if grouped else ("...", "...")
+    queries, keys = (f"... (h {QUERY_HEADS})", "... h") if grouped else ("...", "...")
     mask_rank = mask.rank if mask else 0
     text = spec(
         op,
@@ -27,14 +33,30 @@ def attention(op: Op) -> Rule:
     flops = 2.0 * rows * key.shape[-2] * (key.shape[-1] + value.shape[-1]) * (0.5 if causal else 1)
     # A fused kernel keeps one logsumexp for each row, and its own additive form of a boolean mask.
     additive = mask.elements * query.dtype.itemsize if mask and mask.dtype == torch.bool else 0
+    # Any other attention can split its rows, and a power of two its groups.
+    group = query.shape[-3] // key.shape[-3] if grouped else 1
+    deals = causal and not mask and group.bit_count() > 1
     return Rule(
         text,
         whole="s" if causal else "",  # the kernel's triangle starts at local row 0
         sizes={"h": key.shape[-3]} if grouped else {},
+        dealt=QUERY_HEADS if deals else "",
+        local=functools.partial(_some_query_heads, group) if deals else None,
         flops=flops,
         backward_flops=2.5 * flops,
         saved_bytes=4 * rows + additive,
     )
+
+
+def _some_query_heads(group: int, site: Site, args: dict[str, Any]) -> Any:
+    """For groups that the devices don't divide, as two don't divide seven."""
+    if not site.is_split(DEALT):
+        return site.call(args)
+    query = args["query"].unflatten(-3, (-1, group))
+    mine = site.share(torch.arange(group, device=query.device), DEALT)
+    found = site.call(args, query=query.index_select(-3, mine).flatten(-4, -3))
+    whole = found.new_zeros((*query.shape[:-1], found.shape[-1]))
+    return whole.index_copy_(-3, mine, found.unflatten(-3, (-1, len(mine)))).flatten(-4, -3)
 
 
 @rule("lstm gru rnn_tanh rnn_relu")

@@ -12,6 +12,10 @@ from planner.rules.rule import Rule
 
 Dims = tuple[tuple[str, ...], ...]  # for each dimension of a tensor, its factors, outermost first
 
+# The twin of a rule's `dealt` factor, which no tensor has. Splitting it leaves the operands whole:
+# each device works on its part of that factor, and its results are a Partial with zeros elsewhere.
+DEALT = "_dealt"
+
 
 class RuleMismatchError(ValueError):
     """The rule doesn't describe tensors of these shapes."""
@@ -86,6 +90,9 @@ def bind(rule: Rule, op: Op) -> Factors:
         and all(factors.count(factor) < 2 for factors in flat)
         and (factor in covered or all(factor in factors for factors in flat[len(op.inputs) :]))
     )
+    flops = 2.0 * math.prod(sizes.values()) if rule.is_product else rule.flops
+    if rule.dealt in splittable:
+        sizes[DEALT], splittable, summed = sizes[rule.dealt], (*splittable, DEALT), summed | {DEALT}
     return Factors(
         rule,
         tuple(tensors[: len(op.inputs)]),
@@ -93,7 +100,7 @@ def bind(rule: Rule, op: Op) -> Factors:
         sizes,
         splittable,
         summed,
-        2.0 * math.prod(sizes.values()) if rule.is_product else rule.flops,
+        flops,
     )
 
 

@@ -77,6 +77,7 @@ class Rule:
     summed: str = ""
     whole: str = ""
     linear_in: tuple[int | tuple[int, ...], ...] = ()  # operands, or groups, that may be Partial
+    dealt: str = ""  # a factor that `local` can also share out unevenly; see factors.DEALT
     added: tuple[int, ...] = ()  # operands added to the result, so Partial whenever it is
     sizes: Mapping[str, int] = field(default_factory=dict)  # where the shapes don't tell
     local: Local | None = None  # runs in place of the op when a factor is split

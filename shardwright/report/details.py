@@ -15,11 +15,13 @@ from planner.timeline import repeats
 from planner.words import axes_text, bytes_change, kind_text, seconds_change, tuple_text
 from shardwright.report import pins
 
+_FAMILIES = "batch", "sequence", "head", "expert", "column", "row", "whole"
+
 
 def split_family(word: str) -> str:
     """Which colour a split has. Splitting a weight by rows is splitting a sum."""
-    word = {"sum": "row", "partial": "whole"}.get(word, word)
-    return word if word in ("batch", "head", "column", "row", "whole") else "other"
+    word = {"sum": "row", "partial": "whole", "query head": "head"}.get(word, word)
+    return word if word in _FAMILIES else "other"
 
 
 def work_s(op: PlannedOp) -> float:

@@ -24,11 +24,13 @@ from shardwright.report.overview import summed_text
 # Pale forms of the page's colours, so that black text reads on them.
 _FILLS = {
     "batch": "#b9dcf5",
+    "sequence": "#f7f2a8",
+    "expert": "#cfc4f2",
     "head": "#b3e6d3",
     "column": "#fbd9a0",
     "row": "#e6c3e0",
     "whole": "#e6e6e6",
-    "other": "#f7f2a8",
+    "other": "#e3d3c0",
 }
 _ARROWS = {
     "": "",

@@ -28,7 +28,8 @@ def findings(plan: Plan, outline: Outline) -> list[Finding]:
     found = [*_about_the_plan(plan), *_without_rule(plan, outline), *_repeated_work(plan)]
     by_size = defaultdict(list)
     for obstacle in plan.program.rationale.obstacles:
-        by_size[obstacle.split, obstacle.size, obstacle.ops].append(obstacle)
+        if not _is_overcome(plan, obstacle):
+            by_size[obstacle.split, obstacle.size, obstacle.ops].append(obstacle)
     return found + [_blocked(plan, obstacles) for obstacles in by_size.values()]
 
 
@@ -90,6 +91,12 @@ def _repeated_work(plan: Plan) -> Iterator[Finding]:
             "These ops stay whole along a mesh axis. A larger batch or fewer devices may suit.",
             tuple(sorted(wasted_s, key=lambda index: -wasted_s[index])),
         )
+
+
+def _is_overcome(plan: Plan, obstacle: Obstacle) -> bool:
+    """Few heads of keys and values are no obstacle to a plan that splits their queries' too."""
+    splits = (plan.program.ops[op].splits for op in obstacle.ops)
+    return obstacle.split == "head" and any("query head" in words for words in splits)
 
 
 def _blocked(plan: Plan, obstacles: list[Obstacle]) -> Finding:

@@ -1,6 +1,6 @@
 """The hardware that a plan is priced for: identical devices, grouped in nodes, joined by links.
 
-Plan files store these as they are, so every field is plain data.
+Plan files store these as they are, so every field is plain data, and a new one needs a default.
 """
 
 from dataclasses import dataclass
@@ -10,13 +10,37 @@ from dataclasses import dataclass
 RUNTIME_BYTES = 2**30
 FRAGMENTATION_SHARE = 0.05
 
+# Where a cluster's figures come from.
+CALIBRATED = "calibrated"  # measured on the cluster itself
+LINKS_CALIBRATED = "links calibrated"  # its links were, and its devices are a preset's
+FITTED = "fitted"  # a preset, fitted to times that others measured on such devices
+ASSUMED = "assumed"  # data sheets, and shares of them that are taken from other devices
+BASES = (CALIBRATED, LINKS_CALIBRATED, FITTED, ASSUMED)
+ASSUMED_ERROR = 0.5
+
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send")
+
+ByName = tuple[tuple[str, float], ...]  # a table that can be hashed, sorted by name
+
+
+def every_collective(value: float) -> ByName:
+    return tuple((kind, value) for kind in sorted(COLLECTIVES))
+
+
+_FULL, _NONE = every_collective(1.0), every_collective(0.0)
+
 
 @dataclass(frozen=True)
 class Link:
-    """What one device can send, in one direction, and the delay of one message."""
+    """What one device can send, in one direction, and how much of that collectives get."""
 
     bandwidth_bytes_per_s: float
-    latency_s: float
+    latency_s: float  # of one hop
+    efficiency: ByName = _FULL  # the share of the bandwidth that large calls reach
+    overhead_s: ByName = _NONE  # of a call, whatever its size and group
+    ramp: float = 0.0  # how slowly middling calls get up to speed; see `collectives.wire_rate`
+    own_block: float = 0.0  # what a device's own block costs, as a share of sending it
+    switch_efficiency: float = 0.0  # of an all-reduce that the switch sums; 0 if it can't
 
 
 @dataclass(frozen=True)
@@ -26,10 +50,21 @@ class Device:
     name: str
     kind: str  # "cuda" or "cpu"
     memory_bytes: int
-    flops_per_s: tuple[tuple[str, float], ...]  # dense peak rate by dtype name, such as "float32"
+    flops_per_s: ByName  # dense peak rate by dtype name, such as "float32"
     memory_bandwidth_bytes_per_s: float
-    launch_s: float  # no op takes less
+    launch_s: float  # what the host spends on one op
     overlap: float = 0.0  # the share of a background collective's time that compute can hide
+    # The shares of the peaks that large kernels reach.
+    matmul_efficiency: float = 0.7
+    attention_efficiency: float = 0.7
+    convolution_efficiency: float = 0.7
+    memory_efficiency: float = 0.8
+    kernel_s: float = 0.0  # what a GPU spends on starting and draining one kernel
+    parameter_s: float = 0.0  # the host's work on each parameter, once a step
+    step_s: float = 0.0  # its other work, once a step
+    # By kind of op, the arithmetic on one element. Kinds that aren't listed only move memory.
+    forward_element_s: ByName = ()
+    backward_element_s: ByName = ()
 
     def rate(self, dtype: str) -> float:
         """Peak FLOP/s in `dtype`. One that isn't listed, such as an integer, runs like float32."""
@@ -54,6 +89,8 @@ class Cluster:
     device: Device
     intra_node: Link
     inter_node: Link | None
+    basis: str = ASSUMED
+    expected_error: float = ASSUMED_ERROR  # most step times are within this share of the prediction
 
     @property
     def devices(self) -> int:

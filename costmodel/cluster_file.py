@@ -1,46 +1,35 @@
 """Read the `cluster` option: a name such as "2x8xH100", or a TOML cluster file."""
 
+import dataclasses
 import difflib
 import os
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from costmodel.cluster import Cluster, Device, Link
+from costmodel.cluster_keys import DEVICE_KEYS, FORMAT, LINK_KEYS, TOP_KEYS, Key
 from costmodel.errors import ShardwrightError
-from costmodel.presets import GPU_LAUNCH_S, GPU_OVERLAP, GPUS_PER_NODE, find_preset
-from costmodel.units import parse_bandwidth, parse_flops, parse_seconds, parse_size
+from costmodel.presets import EXPECTED_ERRORS, GPUS_PER_NODE, UNKNOWN_GPU, find_preset
 
-FORMAT = 1
-DTYPES = ("bfloat16", "float16", "float32", "float64")
-
-# Every key of every table, with the example that errors show. "" is the top level.
-_KEYS: dict[str, Mapping[str, str]] = {
-    "": {
-        "format": str(FORMAT),
-        "nodes": "2",
-        "devices_per_node": "8",
-        "device": "",
-        "intra_node": "",
-        "inter_node": "",
+# Every key of every table. "" is the top level.
+_KEYED = {"": TOP_KEYS, "device": DEVICE_KEYS, "intra_node": LINK_KEYS, "inter_node": LINK_KEYS}
+_KEYS: dict[str, Sequence[str]] = {table: list(keys) for table, keys in _KEYED.items()} | {
+    "": [*TOP_KEYS, "device", "intra_node", "inter_node"],
+    "device": ["preset", *DEVICE_KEYS],
+    **{
+        f"{table}.{name}": key.entries
+        for table, keys in _KEYED.items()
+        for name, key in keys.items()
+        if key.entries
     },
-    "device": {
-        "preset": '"H100"',
-        "memory": '"80 GiB"',
-        "flops": '"989 TFLOP/s"',
-        "memory_bandwidth": '"3.35 TB/s"',
-        "overlap": "0.85",
-    },
-    "device.flops": dict.fromkeys(DTYPES, '"989 TFLOP/s"'),
-    "intra_node": {"bandwidth": '"450 GB/s"', "latency": '"3 us"'},
-    "inter_node": {"bandwidth": '"400 Gb/s"', "latency": '"10 us"'},
 }
 _NAME = re.compile(r"(?:(?:(\d{1,9})\s*[x×]\s*)?(\d{1,9})\s*[x×]\s*)?([^./\\]+)", re.IGNORECASE)
 _MISPLACED_COUNT = re.compile(r"^[-+\dx×]|\d\s*[x×]\s*\d+$", re.IGNORECASE)  # 8H100, H100x8
 
-Value = TypeVar("Value")
+Record = TypeVar("Record", Device, Link)
 
 
 def load_cluster(spec: str | os.PathLike[str] | Cluster) -> Cluster:
@@ -115,29 +104,48 @@ class _Table:
 
     def __init__(self, name: str, values: object) -> None:
         if not isinstance(values, dict):
+            keys = f"its keys: {', '.join(_KEYS[name])}" if name in _KEYS else "its entries"
             raise ShardwrightError(
                 f"{name} is {values!r}, but must be a table. Write a line [{name}], and under it "
-                f"its keys: {', '.join(_KEYS[name])}."
+                f"{keys}."
             )
         self.name = name
         self.values: dict[str, Any] = values
         for key in values:
-            if key not in _KEYS[name]:
+            if key not in _KEYS.get(name, values):
                 raise ShardwrightError(f"unknown key {key!r} {_place(name)}. {self._hint(key)}")
 
     def table(self, key: str) -> "_Table":
         return _Table(self._path(key), self.values.get(key, {}))
 
-    def get(self, key: str, parse: Callable[[Any, str], Value], default: Value | None) -> Value:
-        if key in self.values:
-            return parse(self.values[key], self._path(key))
-        if default is not None:
-            return default
+    def over(self, base: Record, *, is_preset: bool) -> Record:
+        """`base` with this table's figures. Unless it is a preset's, it lends no peak figures."""
+        changes = {}
+        for name, key in _KEYED[self.name].items():
+            lends = is_preset or not key.is_required
+            if name in self.values:
+                inherited = getattr(base, key.field) if lends else ()
+                changes[key.field] = self._value(name, key, inherited)
+            if not lends and not changes.get(key.field):
+                raise self.missing(name)
+        return dataclasses.replace(base, **changes)
+
+    def missing(self, name: str) -> ShardwrightError:
         or_preset = ", or name a preset under [device]" if self.name else ""
-        raise ShardwrightError(
-            f"{self._path(key)} is missing. Add a line such as {key} = {_KEYS[self.name][key]} "
-            f"{_place(self.name)}{or_preset}."
+        return ShardwrightError(
+            f"{self._path(name)} is missing. Add a line such as {name} = "
+            f"{_KEYED[self.name][name].example} {_place(self.name)}{or_preset}."
         )
+
+    def _value(self, name: str, key: Key, inherited: Any) -> Any:
+        value, path = self.values[name], self._path(name)
+        if key.entries is None:
+            return key.read(value, path)
+        if key.entries and not isinstance(value, dict):
+            return tuple((entry, key.read(value, path)) for entry in sorted(key.entries))
+        entries = self.table(name).values.items()
+        given = {entry: key.read(held, f"{path}.{entry}") for entry, held in entries}
+        return tuple(sorted((dict(inherited) | given).items()))
 
     def _path(self, key: str) -> str:
         return f"{self.name}.{key}" if self.name else key
@@ -157,71 +165,32 @@ def _place(table: str) -> str:
 
 def _cluster(name: str, document: dict[str, Any]) -> Cluster:
     # Before the keys are checked, as a newer format may well have new ones.
-    if _count(document.get("format", FORMAT), "format") > FORMAT:
+    if TOP_KEYS["format"].read(document.get("format", FORMAT), "format") > FORMAT:
         raise ShardwrightError(
             f"it has format {document['format']}, and this version of shardwright reads format "
             f"{FORMAT}. Upgrade shardwright."
         )
     top = _Table("", document)
     device, intra_node, inter_node = map(top.table, ("device", "intra_node", "inter_node"))
-    top.get("format", _count, None)
     # A file that describes a network most likely forgot its node count.
-    nodes = top.get("nodes", _count, None if inter_node.values else 1)
-    devices_per_node = top.get("devices_per_node", _count, None)
-    preset = find_preset(str(device.values["preset"])) if "preset" in device.values else None
-    parsed_device = _device(device, preset.device if preset else None)
-    intra_link = _link(intra_node, preset.intra_node if preset else None)
-    inter_link = None
+    for needed in ("format", *["nodes"] * bool(inter_node.values), "devices_per_node"):
+        if needed not in document:
+            raise top.missing(needed)
+    given = {key: TOP_KEYS[key].read(document[key], key) for key in TOP_KEYS if key in document}
+    is_preset = "preset" in device.values
+    preset = find_preset(str(device.values["preset"])) if is_preset else UNKNOWN_GPU
+    parsed_device = device.over(preset.device, is_preset=is_preset)
+    intra_link, inter_link = intra_node.over(preset.intra_node, is_preset=is_preset), None
+    nodes, basis = given.get("nodes", 1), given.get("basis", preset.basis)
     if nodes > 1 or inter_node.values:
-        inter_link = _link(inter_node, preset.inter_node if preset else None)
+        inter_link = inter_node.over(preset.inter_node, is_preset=is_preset)
     return Cluster(
-        name, nodes, devices_per_node, parsed_device, intra_link, inter_link if nodes > 1 else None
+        name,
+        nodes,
+        given["devices_per_node"],
+        parsed_device,
+        intra_link,
+        inter_link if nodes > 1 else None,
+        basis,
+        given.get("expected_error", EXPECTED_ERRORS[basis]),
     )
-
-
-def _device(table: _Table, base: Device | None) -> Device:
-    """With no preset to say otherwise, the device is taken to be a GPU."""
-    return Device(
-        name=base.name if base else "device",
-        kind=base.kind if base else "cuda",
-        memory_bytes=table.get("memory", parse_size, base.memory_bytes if base else None),
-        flops_per_s=tuple(sorted(_rates(table, dict(base.flops_per_s) if base else {}).items())),
-        memory_bandwidth_bytes_per_s=table.get(
-            "memory_bandwidth", parse_bandwidth, base.memory_bandwidth_bytes_per_s if base else None
-        ),
-        launch_s=base.launch_s if base else GPU_LAUNCH_S,
-        overlap=table.get("overlap", _share, base.overlap if base else GPU_OVERLAP),
-    )
-
-
-def _rates(device: _Table, base: dict[str, float]) -> dict[str, float]:
-    flops = device.values.get("flops", {})
-    if isinstance(flops, dict) and (flops or base):
-        by_dtype = device.table("flops")
-        return base | {dtype: by_dtype.get(dtype, parse_flops, None) for dtype in flops}
-    return dict.fromkeys(DTYPES, device.get("flops", parse_flops, None))
-
-
-def _link(table: _Table, base: Link | None) -> Link:
-    return Link(
-        table.get("bandwidth", parse_bandwidth, base.bandwidth_bytes_per_s if base else None),
-        table.get("latency", parse_seconds, base.latency_s if base else None),
-    )
-
-
-def _share(value: object, what: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
-        raise ShardwrightError(
-            f"{what} is {value!r}. Write a number from 0 to 1, without quotes, as in "
-            f"overlap = {_KEYS['device']['overlap']}."
-        )
-    return float(value)
-
-
-def _count(value: object, what: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise ShardwrightError(
-            f"{what} is {value!r}. Write a whole number of 1 or more, without quotes, as in "
-            f"{what} = {_KEYS[''][what]}."
-        )
-    return value

@@ -1,18 +1,16 @@
-"""The time of a collective: a latency, plus its bytes over the slowest link that it crosses."""
+"""The time of a collective: its hops, its bytes over the slowest link, and getting up to speed."""
 
 import functools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from costmodel.cluster import COLLECTIVES, Cluster
 from costmodel.compute import copy_s_per_byte
 from costmodel.layout import Axes
 from costmodel.mesh import Mesh
 
-ALL_REDUCE = "all_reduce"
-ALL_GATHER = "all_gather"
-REDUCE_SCATTER = "reduce_scatter"
-ALL_TO_ALL = "all_to_all"
-KINDS = (ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, "send")
+ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, SEND = KINDS = COLLECTIVES
 
 
 @dataclass(frozen=True)
@@ -26,41 +24,93 @@ class Collective:
     backward: bool
 
 
+class Rate(NamedTuple):
+    """Two calls never take less than one of both their sizes, and the search's bounds need that."""
+
+    latency_s: float
+    s_per_byte: float
+    s_per_root_byte: float = 0.0
+
+    def time_s(self, size: float) -> float:
+        return self.latency_s + self.s_per_byte * size + self.s_per_root_byte * math.sqrt(size)
+
+    def widened(self, times: float) -> "Rate":
+        """For sending `times` bytes in the place of each."""
+        return Rate(self.latency_s, self.s_per_byte * times, self.s_per_root_byte * times**0.5)
+
+
 def collective(mesh: Mesh, kind: str, axes: Axes, size: int, backward: bool = False) -> Collective:
-    latency_s, s_per_byte = collective_rate(mesh, kind, axes)
-    return Collective(kind, axes, size, latency_s + size * s_per_byte, backward)
+    return Collective(kind, axes, size, collective_rate(mesh, kind, axes).time_s(size), backward)
 
 
 @functools.lru_cache(maxsize=4096)
-def collective_rate(mesh: Mesh, kind: str, axes: Axes) -> tuple[float, float]:
-    """The latency and the seconds per byte, with one local copy to pack the buffer."""
-    cluster = mesh.cluster
-    devices, nodes = mesh.size(axes), mesh.nodes_spanned(axes)
-    per_node = devices / nodes
-    inside = cluster.intra_node
-    between = cluster.inter_node if cluster.inter_node and nodes > 1 else inside
+def collective_rate(mesh: Mesh, kind: str, axes: Axes) -> Rate:
+    return call_rate(mesh.cluster, kind, mesh.size(axes), mesh.nodes_spanned(axes))
 
-    # Small messages travel by trees, not around the ring.
-    latency_s = inside.latency_s * math.log2(per_node) + between.latency_s * math.log2(nodes)
-    if kind == ALL_TO_ALL:
-        s_per_byte = max(
-            (per_node - 1) / devices / inside.bandwidth_bytes_per_s,
-            (devices - per_node) / devices / between.bandwidth_bytes_per_s,
-        )
-    else:
-        # NCCL's rings leave a node by each of the group's network links, and its all-reduce sums
-        # inside the nodes first. gloo has one ring, which knows nothing of nodes.
-        passed_on = (devices - 1) / devices
-        crossing = passed_on if cluster.device.kind == "cpu" else passed_on / per_node
-        if kind == ALL_REDUCE and cluster.device.kind != "cpu":
-            crossing = (nodes - 1) / nodes / per_node
-        s_per_byte = max(
-            passed_on / inside.bandwidth_bytes_per_s, crossing / between.bandwidth_bytes_per_s
-        )
-    # gloo runs a reduce-scatter as an all-reduce.
-    both_ways = kind == ALL_REDUCE or (kind == REDUCE_SCATTER and cluster.device.kind == "cpu")
-    passes = 2 if both_ways else 1
-    return (
-        cluster.device.launch_s + passes * latency_s,
-        copy_s_per_byte(cluster.device) + passes * s_per_byte,
+
+def call_rate(cluster: Cluster, kind: str, devices: int, nodes: int) -> Rate:
+    """As the executor calls it: with a launch, and one local copy to pack the buffer."""
+    wire, device = wire_rate(cluster, kind, devices, nodes), cluster.device
+    packing_s = copy_s_per_byte(device) * (kind != SEND)
+    return Rate(wire.latency_s + device.launch_s, wire.s_per_byte + packing_s, wire.s_per_root_byte)
+
+
+def wire_rate(cluster: Cluster, kind: str, devices: int, nodes: int) -> Rate:
+    """The library's part, as nccl-tests times it, for a group spread evenly over `nodes`.
+
+    A buffer travels in pieces. More of them cost more latencies, and fewer leave links idle while
+    the first arrives. The best count adds a multiple, `Link.ramp`, of the geometric mean of the
+    latency and the transfer time.
+    """
+    inside = cluster.intra_node
+    outer = cluster.inter_node if cluster.inter_node and nodes > 1 else inside
+    is_gloo = cluster.device.kind == "cpu"
+    route = _route(kind, devices, nodes, is_gloo)
+    latency_s = (
+        dict(outer.overhead_s)[kind]
+        + route.inside_hops * inside.latency_s
+        + route.outer_hops * outer.latency_s
     )
+    inside_share = route.inside_share + route.own_share * inside.own_block
+    inside_s = inside_share / dict(inside.efficiency)[kind]
+    if kind == ALL_REDUCE and inside.switch_efficiency:
+        # Each device sends the switch its whole buffer, and then the block that it was to sum.
+        inside_s = min(inside_s, (1 + nodes / devices) / inside.switch_efficiency)
+    s_per_byte = max(
+        inside_s / inside.bandwidth_bytes_per_s,
+        route.outer_share / dict(outer.efficiency)[kind] / outer.bandwidth_bytes_per_s,
+    )
+    ramp = outer.ramp / 2 if kind == SEND else outer.ramp  # it has no pieces to pass on
+    return Rate(latency_s, s_per_byte, ramp * math.sqrt(latency_s * s_per_byte))
+
+
+class _Route(NamedTuple):
+    """The hops in a row, and the shares of the buffer that one device's links carry."""
+
+    inside_hops: float
+    outer_hops: float
+    inside_share: float
+    outer_share: float
+    own_share: float = 0.0  # that a device only copies
+
+
+def _route(kind: str, devices: int, nodes: int, is_gloo: bool) -> _Route:
+    per_node, crosses = devices / nodes, nodes > 1
+    if kind == SEND:
+        return _Route(not crosses, crosses, not crosses, crosses)
+    if kind == ALL_TO_ALL:
+        shares = (per_node - 1) / devices, (devices - per_node) / devices
+        return _Route(math.log2(per_node), math.log2(nodes), *shares, 1 / devices)
+    passed_on, outer_hops = (devices - 1) / devices, nodes - 1
+    inside_share = passed_on if per_node > 1 else 0.0
+    if is_gloo:  # it has one ring, which knows nothing of nodes, and scatters by an all-reduce
+        ring = devices - nodes, outer_hops, inside_share, passed_on * crosses
+        passes = 1 if kind == ALL_GATHER else 2
+    elif kind == ALL_REDUCE:  # NCCL sums inside each node, and then up and down a tree of nodes
+        crossing = (nodes - 1) / nodes / per_node
+        ring = per_node - 1, math.log2(nodes), (per_node - 1) / per_node, crossing
+        passes = 2
+    else:  # its rings leave a node by each of the group's network links
+        ring = devices - nodes, outer_hops, inside_share, passed_on * crosses / per_node
+        passes = 1
+    return _Route(*(passes * part for part in ring), own_share=1 / devices)

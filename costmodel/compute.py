@@ -1,20 +1,19 @@
-"""The time of local work: a roofline with a launch floor."""
+"""The time of local work: its arithmetic, its memory traffic, and the host's part."""
 
 from costmodel.cluster import Device
 
-# Shares of the data-sheet rates that large kernels reach. Both are assumptions, not fitted.
-ARITHMETIC_EFFICIENCY = 0.7
-MEMORY_EFFICIENCY = 0.8
 
-
-def kernel_time_s(device: Device, flops: float, traffic_bytes: float, dtype: str) -> float:
-    return max(
-        device.launch_s,
-        flops / (device.rate(dtype) * ARITHMETIC_EFFICIENCY),
-        traffic_bytes / (device.memory_bandwidth_bytes_per_s * MEMORY_EFFICIENCY),
-    )
+def kernel_time_s(
+    device: Device, arithmetic_s: float, traffic_bytes: float, kernels: int = 1
+) -> float:
+    """A product's traffic grows more slowly than its arithmetic, so small ones reach a smaller
+    share of the peak. A GPU works while its host launches; a CPU rank is its own host."""
+    bandwidth = device.memory_bandwidth_bytes_per_s * device.memory_efficiency
+    work_s = kernels * device.kernel_s + arithmetic_s + traffic_bytes / bandwidth
+    host_s = kernels * device.launch_s
+    return host_s + work_s if device.kind == "cpu" else max(host_s, work_s)
 
 
 def copy_s_per_byte(device: Device) -> float:
     """A copy reads and writes each byte."""
-    return 2 / (device.memory_bandwidth_bytes_per_s * MEMORY_EFFICIENCY)
+    return 2 / (device.memory_bandwidth_bytes_per_s * device.memory_efficiency)

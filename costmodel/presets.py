@@ -4,6 +4,9 @@ Rates are dense peaks. float32 is the rate without TF32, which torch's matmul le
 default. Bandwidths are per device and in one direction. The A100, H100, H200 and B200 are the SXM
 boards. A GPU's memory is the total that nvidia-smi reports, which can be less than it is sold with.
 
+No data sheet says how much of a peak is reached. Those figures are in fitted.py. A device that
+nothing was measured on takes them from the nearest that something was.
+
 Sources:
   [a100]   https://glennklockwood.com/garden/processors/A100
   [h100]   https://glennklockwood.com/garden/processors/h100
@@ -20,22 +23,33 @@ Sources:
 
 import difflib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from costmodel.cluster import Cluster, Device, Link
+from costmodel.cluster import (
+    ASSUMED,
+    ASSUMED_ERROR,
+    CALIBRATED,
+    FITTED,
+    LINKS_CALIBRATED,
+    ByName,
+    Cluster,
+    Device,
+    Link,
+    every_collective,
+)
 from costmodel.errors import ShardwrightError
+from costmodel.fitted import FIGURES
 
 MIB = 2**20
 GIB = 2**30
 GBIT = 1e9 / 8
 
-# Assumptions, as no data sheet gives them.
-GPU_LAUNCH_S = 5e-6
-NVLINK_LATENCY_S = 3e-6
-PCIE_LATENCY_S = 5e-6
-NETWORK_LATENCY_S = 10e-6
 GPUS_PER_NODE = 8
-GPU_OVERLAP = 0.85  # NCCL's kernels take some of the multiprocessors and of the memory bandwidth
+NETWORK_LATENCY_S = 5e-6  # assumed: one hop of InfiniBand or RoCE, with NCCL's proxy thread
+CONVOLUTION_EFFICIENCY = 0.6  # assumed
+
+EXPECTED_ERRORS = {CALIBRATED: 0.2, LINKS_CALIBRATED: 0.25, FITTED: 0.25, ASSUMED: ASSUMED_ERROR}
 
 
 @dataclass(frozen=True)
@@ -45,6 +59,7 @@ class Preset:
     device: Device
     intra_node: Link
     inter_node: Link
+    basis: str = ASSUMED
 
     def cluster(self, nodes: int, devices_per_node: int) -> Cluster:
         """A cluster of these devices, under the name that `load_cluster` reads back."""
@@ -59,6 +74,8 @@ class Preset:
             device=self.device,
             intra_node=self.intra_node,
             inter_node=self.inter_node if nodes > 1 else None,
+            basis=self.basis,
+            expected_error=EXPECTED_ERRORS[self.basis],
         )
 
     def with_device(
@@ -75,86 +92,10 @@ class Preset:
         return replace(self, device=device)
 
 
-def _rates(half: float, float32: float, float64: float) -> tuple[tuple[str, float], ...]:
+def _rates(half: float, float32: float, float64: float) -> ByName:
     return (("bfloat16", half), ("float16", half), ("float32", float32), ("float64", float64))
 
 
-_A100_40GB = Preset(
-    Device(
-        name="A100-40GB",
-        kind="cuda",
-        memory_bytes=40960 * MIB,  # [smi]
-        flops_per_s=_rates(half=312e12, float32=19.5e12, float64=19.5e12),  # [a100]
-        memory_bandwidth_bytes_per_s=1555e9,  # [a100]
-        launch_s=GPU_LAUNCH_S,
-        overlap=GPU_OVERLAP,
-    ),
-    intra_node=Link(300e9, NVLINK_LATENCY_S),  # [a100]
-    inter_node=Link(200 * GBIT, NETWORK_LATENCY_S),  # assumed: one HDR InfiniBand port per GPU
-)
-_A100_80GB = _A100_40GB.with_device(
-    name="A100-80GB",
-    memory_bytes=81920 * MIB,  # [smi]
-    memory_bandwidth_bytes_per_s=2039e9,  # [a100]
-)
-_H100 = Preset(
-    Device(
-        name="H100",
-        kind="cuda",
-        memory_bytes=81559 * MIB,  # [smi]
-        flops_per_s=_rates(half=989.4e12, float32=66.9e12, float64=66.9e12),  # [h100]
-        memory_bandwidth_bytes_per_s=3350e9,  # [h100]
-        launch_s=GPU_LAUNCH_S,
-        overlap=GPU_OVERLAP,
-    ),
-    intra_node=Link(450e9, NVLINK_LATENCY_S),  # [h100]: 900 GB/s in both directions together
-    inter_node=Link(400 * GBIT, NETWORK_LATENCY_S),  # [net]: 8 x 400 Gb/s a node
-)
-_H200 = _H100.with_device(  # [h100]: it differs only in its memory
-    name="H200",
-    memory_bytes=140 * GIB,  # [h200]: sold as 141 GB; assumed to be GiB, and rounded down
-    memory_bandwidth_bytes_per_s=4800e9,  # [h200]
-)
-_B200 = Preset(
-    Device(
-        name="B200",
-        kind="cuda",
-        memory_bytes=179 * GIB,  # [vultr]
-        flops_per_s=_rates(half=2250e12, float32=80e12, float64=40e12),  # [b200]
-        memory_bandwidth_bytes_per_s=8000e9,  # [b200]
-        launch_s=GPU_LAUNCH_S,
-        overlap=GPU_OVERLAP,
-    ),
-    intra_node=Link(900e9, NVLINK_LATENCY_S),  # [b200]
-    inter_node=_H100.inter_node,  # assumed
-)
-_L40S = Preset(
-    Device(
-        name="L40S",
-        kind="cuda",
-        memory_bytes=46068 * MIB,  # [smi]
-        flops_per_s=_rates(half=362.05e12, float32=91.6e12, float64=1.43e12),  # [mullet], [l40s]
-        memory_bandwidth_bytes_per_s=864e9,  # [l40s]
-        launch_s=GPU_LAUNCH_S,
-        overlap=GPU_OVERLAP,
-    ),
-    intra_node=Link(32e9, PCIE_LATENCY_S),  # [l40s]: PCIe 4.0 x16, and no NVLink
-    inter_node=Link(50 * GBIT, NETWORK_LATENCY_S),  # assumed: 400 Gb/s shared by eight GPUs
-)
-_RTX4090 = Preset(
-    Device(
-        name="RTX4090",
-        kind="cuda",
-        memory_bytes=24564 * MIB,  # [rlinf]
-        flops_per_s=_rates(half=165.15e12, float32=82.58e12, float64=1.29e12),  # [4090]
-        memory_bandwidth_bytes_per_s=1008e9,  # [4090]
-        launch_s=GPU_LAUNCH_S,
-        overlap=GPU_OVERLAP,
-    ),
-    # Assumed: half the rate of PCIe 4.0 x16, with traffic passing through host memory.
-    intra_node=Link(16e9, PCIE_LATENCY_S),
-    inter_node=Link(10 * GBIT, 50e-6),  # assumed: Ethernet without RDMA
-)
 # One single-threaded gloo rank. Rough measurements on one x86-64 core (a 2 GHz AMD EPYC with AVX2,
 # in a virtual machine) with torch 2.13, except where assumed.
 _CPU = Preset(
@@ -167,16 +108,88 @@ _CPU = Preset(
         launch_s=10e-6,  # adding two tiny tensors, with autograd recording
         overlap=0.3,  # gathers or reduce-scatters of 1 MiB beside matmuls, with a core a rank
     ),
-    # A two-rank all-reduce over loopback: 16 MiB for the bandwidth, and 4 bytes, which is two
-    # messages in a row, for the latency.
-    intra_node=Link(0.8e9, 150e-6),
+    # A two-rank all-reduce over loopback: 16 MiB for the bandwidth, and 4 bytes, which is the
+    # overhead and two hops.
+    intra_node=Link(0.8e9, 75e-6, overhead_s=every_collective(150e-6)),
     inter_node=Link(1 * GBIT, 300e-6),  # assumed: gigabit Ethernet
 )
 
-PRESETS = {
-    preset.device.name: preset
-    for preset in (_A100_40GB, _A100_80GB, _H100, _H200, _B200, _L40S, _RTX4090, _CPU)
-} | {"A100": _A100_80GB}
+
+def presets(fitted: Mapping[str, float]) -> dict[str, Preset]:
+    """By name, the published figures of each device, with these fitted ones."""
+
+    def gpu(name: str, like: str, memory_bytes: int, bandwidth: float, rates: ByName) -> Device:
+        return Device(
+            name,
+            "cuda",
+            memory_bytes,
+            rates,
+            bandwidth,
+            launch_s=fitted["gpu.launch_s"],
+            overlap=fitted["gpu.overlap"],
+            matmul_efficiency=fitted[f"{like}.matmul_efficiency"],
+            attention_efficiency=fitted[f"{like}.attention_efficiency"],
+            convolution_efficiency=CONVOLUTION_EFFICIENCY,
+            memory_efficiency=fitted["gpu.memory_efficiency"],
+            kernel_s=fitted["gpu.kernel_s"],
+        )
+
+    def link(kind: str, bandwidth: float) -> Link:
+        def figure(name: str) -> float:
+            """Its generation's, or else its family's, or else that of all links."""
+            keys = (f"{owner}.{name}" for owner in (kind, kind.rstrip("0123456789"), "link"))
+            return next((fitted[key] for key in keys if key in fitted), 0.0)
+
+        return Link(
+            bandwidth,
+            NETWORK_LATENCY_S if kind == "network" else figure("latency_s"),
+            every_collective(figure("efficiency")),
+            every_collective(figure("overhead_s")),
+            *map(figure, ("ramp", "own_block", "switch_efficiency")),
+        )
+
+    a100 = Preset(
+        # [smi] for the memory, and [a100] for the rest
+        gpu("A100-40GB", "A100", 40960 * MIB, 1555e9, _rates(312e12, 19.5e12, 19.5e12)),
+        link("nvlink3", 300e9),
+        link("network", 200 * GBIT),  # assumed: one HDR InfiniBand port per GPU
+        FITTED,
+    )
+    a100_80gb = a100.with_device("A100-80GB", 81920 * MIB, 2039e9)  # [smi], [a100]
+    h100 = Preset(
+        # [smi] for the memory, and [h100] for the rest
+        gpu("H100", "H100", 81559 * MIB, 3350e9, _rates(989.4e12, 66.9e12, 66.9e12)),
+        link("nvlink4", 450e9),  # 900 GB/s in both directions together
+        link("network", 400 * GBIT),  # [net]: 8 x 400 Gb/s a node
+        FITTED,
+    )
+    # [h100]: it differs only in its memory. [h200]: 141 GB, assumed to be GiB, and rounded down.
+    h200 = replace(h100.with_device("H200", 140 * GIB, 4800e9), basis=ASSUMED)
+    b200 = Preset(
+        # [vultr] for the memory, and [b200] for the rest
+        gpu("B200", "H100", 179 * GIB, 8000e9, _rates(2250e12, 80e12, 40e12)),
+        link("nvlink4", 900e9),
+        h100.inter_node,  # assumed
+    )
+    l40s = Preset(
+        # [smi] for the memory, [mullet] for the 16-bit rate, and [l40s] for the rest
+        gpu("L40S", "H100", 46068 * MIB, 864e9, _rates(362.05e12, 91.6e12, 1.43e12)),
+        link("pcie", 32e9),  # PCIe 4.0 x16, and no NVLink
+        link("network", 50 * GBIT),  # assumed: 400 Gb/s shared by eight GPUs
+    )
+    rtx4090 = Preset(
+        # [rlinf] for the memory, and [4090] for the rest
+        gpu("RTX4090", "A100", 24564 * MIB, 1008e9, _rates(165.15e12, 82.58e12, 1.29e12)),
+        link("pcie", 16e9),  # assumed: half of PCIe 4.0 x16, as traffic passes through the host
+        replace(link("network", 10 * GBIT), latency_s=50e-6),  # assumed: Ethernet without RDMA
+    )
+    every = a100, a100_80gb, h100, h200, b200, l40s, rtx4090, _CPU
+    return {preset.device.name: preset for preset in every} | {"A100": a100_80gb}
+
+
+PRESETS = presets(FIGURES)
+# For a file that names no preset, and so gives all the peak figures itself.
+UNKNOWN_GPU = replace(PRESETS["A100"].with_device("device", 0), basis=ASSUMED)
 
 
 def find_preset(name: str) -> Preset:

@@ -13,6 +13,7 @@ from costmodel.collectives import (
     ALL_REDUCE,
     ALL_TO_ALL,
     REDUCE_SCATTER,
+    Rate,
     collective_rate,
 )
 from costmodel.compute import copy_s_per_byte
@@ -37,11 +38,11 @@ _MOST_ENTRIES = 2**17  # of a temporary array
 _VIEW_S = 1e-9  # a view launches nothing, but a path must not take one for no reason
 
 
-def _rate(mesh: Mesh, kind: str, axes: Axes) -> tuple[float, float]:
+def _rate(mesh: Mesh, kind: str, axes: Axes) -> Rate:
     if kind == KEEP:
-        return _VIEW_S, 0.0
+        return Rate(_VIEW_S, 0.0)
     if kind in LOCAL_KINDS:
-        return mesh.cluster.device.launch_s, copy_s_per_byte(mesh.cluster.device)
+        return Rate(mesh.cluster.device.launch_s, copy_s_per_byte(mesh.cluster.device))
     return collective_rate(mesh, kind, axes)
 
 
@@ -127,16 +128,16 @@ class Routes:
         widens = self._cargo.widens and self._cargo.backward and BACKWARD[kind] in _SUMS
 
         def time_s(of: str, sent: int) -> float:
-            latency_s, s_per_byte = _rate(self._mesh, of, axes)
-            return latency_s + sent * s_per_byte
+            return _rate(self._mesh, of, axes).time_s(sent)
 
         backward_s = time_s(BACKWARD[kind], size * (1 + widens)) if self._cargo.backward else None
         return Step(kind, axes, after, size, time_s(kind, size), backward_s, widens)
 
     def _single_steps(self, backward: bool) -> np.ndarray:
         rates = _rate_table(self._mesh, backward, self._cargo.widens)
-        latency_s, s_per_byte = rates[:, self._map.kinds, self._map.axes_bits]
-        times_s: np.ndarray = latency_s + s_per_byte * np.maximum.outer(self._bytes, self._bytes)
+        latency_s, s_per_byte, s_per_root = rates[:, self._map.kinds, self._map.axes_bits]
+        sizes = np.maximum.outer(self._bytes, self._bytes)
+        times_s: np.ndarray = latency_s + s_per_byte * sizes + s_per_root * np.sqrt(sizes)
         return times_s
 
 
@@ -218,15 +219,15 @@ def _kind_code(source: Placement, target: Placement) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _rate_table(mesh: Mesh, backward: bool, widens: bool) -> np.ndarray:
-    """Latency and seconds per byte, by kind code and by set of axes as bits."""
-    table = np.zeros((2, _IMPOSSIBLE + 1, 2 ** len(mesh.shape)))
+    """The parts of a Rate, by kind code and by set of axes as bits."""
+    table = np.zeros((len(Rate._fields), _IMPOSSIBLE + 1, 2 ** len(mesh.shape)))
     table[0] = np.inf
     for kind, bits in itertools.product(BACKWARD, range(1, table.shape[2])):
         axes = tuple(axis for axis in mesh.axes if bits >> axis & 1)
         rates = [_rate(mesh, kind, axes)]
         if backward:
-            latency_s, s_per_byte = _rate(mesh, BACKWARD[kind], axes)
-            rates.append((latency_s, s_per_byte * (1 + (widens and BACKWARD[kind] in _SUMS))))
+            width = 1 + (widens and BACKWARD[kind] in _SUMS)
+            rates.append(_rate(mesh, BACKWARD[kind], axes).widened(width))
         table[:, _KINDS.index(kind), bits] = np.sum(rates, axis=0)
     return table
 

@@ -71,6 +71,12 @@ def parse_seconds(value: object, what: str) -> float:
     return float(f"{time_s:.15g}")  # 10 us is 1e-05 in a plan file, not 9.999999999999999e-06
 
 
+def parse_delay(value: object, what: str) -> float:
+    """A time that may be 0, with or without a unit."""
+    is_zero = re.fullmatch(r"0+(\.0*)?\s*(\w?s)?", str(value).strip())
+    return 0.0 if is_zero else parse_seconds(value, what)
+
+
 def format_bytes(size_bytes: float) -> str:
     """Three significant digits in binary units, such as "74.6 GiB"."""
     if abs(size_bytes) < 999.5:

@@ -14,6 +14,7 @@ from costmodel.memory import OPTIMIZERS, Memory
 from costmodel.mesh import Mesh
 from planner import kinds
 from planner.graph import Graph, Op
+from planner.kernels import arithmetic_s, passes
 from planner.retention import Retention
 from planner.rules import factors_of, needs_whole_gradient
 from planner.rules.factors import Factors
@@ -35,6 +36,7 @@ class Cost(NamedTuple):
     reduction_s: float = 0.0  # a parameter's share of its bucket: never more than the truth
     transfer_s: float = 0.0  # between the device and its host
     host_bytes: int = 0
+    addition_s: float = 0.0  # what each further micro-batch adds to a parameter's `backward_s`
 
     @property
     def time_s(self) -> float:
@@ -123,7 +125,8 @@ def _price(role: Role, strategy: Strategy, mesh: Mesh, optimizer: str) -> Cost:
         size = op.output.elements * op.output.dtype.itemsize if device.kind == "cpu" else sizes[0]
         return Cost(copy_s, memory=Memory(activation_bytes=size))
     if op.target is None:
-        return Cost(memory=Memory(parameter_bytes=sum(sizes[len(op.inputs) :])))
+        memory = Memory(parameter_bytes=sum(sizes[len(op.inputs) :]))
+        return Cost(optimizer_s=device.step_s * (op.kind == kinds.LOSS), memory=memory)
     if op.is_view:
         return Cost()
 
@@ -135,16 +138,21 @@ def _price(role: Role, strategy: Strategy, mesh: Mesh, optimizer: str) -> Cost:
     if rule.looks_up:
         elements[0], sizes[0] = elements[count], min(sizes[0], outputs_bytes)
         gradient_bytes = outputs_bytes if op.arg("sparse") else gradient_bytes
-    flops = max(elements) if factors.flops is None else factors.flops * share
-    dtype = max(tensors, key=lambda value: value.dtype.is_floating_point).dtype_name
-    forward_s = kernel_time_s(device, flops, sum(sizes), dtype)
+    flops, most = (factors.flops or 0.0) * share, max(elements)
+    forward_passes, backward_passes = passes(op)
+    work_s = arithmetic_s(device, op, flops, most, backward=False)
+    forward_s = kernel_time_s(device, work_s, forward_passes * sum(sizes))
 
     backward_s, saved_bytes = 0.0, 0
     if role.backward:
-        passes = sum(position not in rule.added for position in gradients)
-        flops = flops * passes if rule.backward_flops is None else rule.backward_flops * share
-        read = sum(sizes[position] for position in op.autograd.saved_inputs)
-        backward_s = kernel_time_s(device, flops, outputs_bytes + read + gradient_bytes, dtype)
+        products = sum(position not in rule.added for position in gradients)
+        flops = flops * products if rule.backward_flops is None else rule.backward_flops * share
+        work_s = arithmetic_s(device, op, flops, most, backward=True)
+        saved = (*op.autograd.saved_inputs, *(count + at for at in op.autograd.saved_outputs))
+        # A product makes each operand's gradient in a kernel of its own, from the result's.
+        kernels = max(1, len(gradients)) if rule.is_product else 1
+        traffic = kernels * outputs_bytes + sum(sizes[at] for at in saved) + gradient_bytes
+        backward_s = kernel_time_s(device, work_s, backward_passes * traffic, kernels)
         other = op.autograd.other_saved_bytes if rule.saved_bytes is None else rule.saved_bytes
         saved_bytes = math.ceil(other * share)
     saved_bytes += sum(
@@ -205,11 +213,13 @@ def _parameter(role: Role, layout: Layout, mesh: Mesh, optimizer: str, size: int
                 for sent in (8 * rows, gradient_bytes)
             )
     elif axes:
-        latency_s, s_per_byte = collective_rate(mesh, ALL_REDUCE, axes)
-        reduction_s = latency_s * min(1, size / BUCKET_BYTES) + size * s_per_byte
-    optimizer_s = kernel_time_s(device, 0, state.passes * gradient_bytes, value.dtype_name)
+        # Time grows ever more slowly with size, so a share of a full bucket is the least it pays.
+        full = max(size, BUCKET_BYTES)
+        reduction_s = collective_rate(mesh, ALL_REDUCE, axes).time_s(full) * size / full
+    optimizer_s = device.parameter_s + kernel_time_s(device, 0.0, state.passes * gradient_bytes)
     if role.micro_batches > 1 and role.sparse_rows is None:  # they add up in float32
         gradient_bytes *= max(1, 4 // value.dtype.itemsize)
     memory = Memory(size, gradient_bytes, state.states * size)
-    adding_s = (role.micro_batches - 1) * kernel_time_s(device, 0, 3 * size, value.dtype_name)
-    return Cost(0.0, adding_s * (role.sparse_rows is None), optimizer_s, calls, memory, reduction_s)
+    addition_s = kernel_time_s(device, 0.0, 3 * size) * (role.sparse_rows is None)
+    adding_s = (role.micro_batches - 1) * addition_s
+    return Cost(0.0, adding_s, optimizer_s, calls, memory, reduction_s, addition_s=addition_s)

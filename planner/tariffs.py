@@ -86,6 +86,7 @@ def op_measures(
                 memory.gradient_bytes,
                 memory.activation_bytes,
                 op.output.local_bytes(strategy.outputs[0], mesh.shape) if makes else 0,
+                cost.addition_s,
             )
         )
     return np.array(rows)
@@ -104,7 +105,6 @@ def op_tariff(
         for one, others in ((FIRST_FORWARD, LATER_FORWARDS), (LAST_BACKWARD, EARLIER_BACKWARDS))
     )
     blocking, stored = total * _UNIT[FOREGROUND], total * (_IN_BACKWARD + _UNIT[END])
-    additions = (count - terms.priced_count) * (role.sparse_rows is None)  # of 3 passes each
     gradient = _UNIT[END] * (1 + state.temporaries * (device_kind == "cuda"))
     if role.op.kind == INPUT:
         kept = stored
@@ -116,7 +116,7 @@ def op_tariff(
         [
             forward + fate.is_repeated * backward,
             backward,
-            blocking * (1 + additions * 3 / state.passes),
+            blocking,
             blocking,
             fate.is_repeated * blocking,
             _traffic(tally, LAST_BACKWARD, terms.overlap),
@@ -124,6 +124,7 @@ def op_tariff(
             total * (gradient + (count > 1) * _IN_BACKWARD),
             kept,
             share * total * terms.live_share * _UNIT[BRIEF],
+            (count - terms.priced_count) * blocking,
         ]
     )
 

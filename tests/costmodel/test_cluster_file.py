@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from costmodel.cluster import Link
 from costmodel.cluster_file import load_cluster
+from costmodel.cluster_text import cluster_text
 from costmodel.errors import ShardwrightError
 from costmodel.presets import PRESETS
 
@@ -28,6 +28,10 @@ bandwidth = "200 Gb/s"
 latency = "8 us"
 """
 PRESET = 'format = 1\nnodes = 2\ndevices_per_node = 8\n[device]\npreset = "H100"\n'
+
+
+def peaks(link):
+    return link.bandwidth_bytes_per_s, link.latency_s
 
 
 @pytest.fixture
@@ -96,8 +100,8 @@ def test_a_file_without_a_preset_gives_every_figure(load):
     assert cluster.device.memory_bytes == 64 * 2**30
     assert cluster.device.rate("bfloat16") == cluster.device.rate("float64") == 100e12
     assert cluster.device.memory_bandwidth_bytes_per_s == 2e12
-    assert cluster.intra_node == Link(300e9, 2e-6)
-    assert cluster.inter_node == Link(25e9, 8e-6)
+    assert peaks(cluster.intra_node) == (300e9, 2e-6)
+    assert peaks(cluster.inter_node) == (25e9, 8e-6)
 
 
 def test_one_node_needs_no_network(load):
@@ -110,7 +114,7 @@ def test_keys_left_out_take_the_presets_values(load):
     assert load(PRESET) == replace(named, name="cluster.toml")
     cluster = load(PRESET + 'memory = "96 GB"\n[inter_node]\nbandwidth = "100 Gb/s"\n')
     assert cluster.device == replace(named.device, memory_bytes=96 * 10**9)
-    assert cluster.inter_node == Link(12.5e9, named.inter_node.latency_s)
+    assert cluster.inter_node == replace(named.inter_node, bandwidth_bytes_per_s=12.5e9)
 
 
 def test_a_table_of_rates_overrides_only_its_dtypes(load):
@@ -128,6 +132,29 @@ def test_overlap_is_the_files_or_the_presets_or_a_gpus(load):
     assert [load(text).device.overlap for text in texts] == [0, 0.3, 0.85]
 
 
+def test_one_collectives_figure_leaves_the_others_as_they_were(load):
+    link = load(PRESET + "[intra_node]\noverhead = 0\nefficiency.send = 0.5").intra_node
+    assert dict(link.efficiency) == dict(PRESETS["H100"].intra_node.efficiency) | {"send": 0.5}
+    assert set(dict(link.overhead_s).values()) == {0}
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_written_cluster_reads_back(load, preset):
+    cluster = PRESETS[preset].cluster(2, 4)
+    device = replace(
+        cluster.device,
+        name='a "GPU" \\ \N{GRINNING FACE}',
+        memory_bytes=3 * 2**30,
+        forward_element_s=(("gelu", 2e-9), ("my.op", 5e-10)),
+    )
+    cluster = replace(cluster, name="cluster.toml", device=device, basis="calibrated")
+    text = cluster_text(cluster, "Two lines\nnodes = 3\0")
+    assert cluster_text(load(text)) == cluster_text(cluster)
+    assert load(text).device.kind == device.kind
+    assert load(text).device.forward_element_s == device.forward_element_s
+    assert peaks(load(text).inter_node) == pytest.approx(peaks(cluster.inter_node))
+
+
 def test_another_encoding_is_refused(load):
     with pytest.raises(ShardwrightError, match="Save it as UTF-8"):
         load(NO_PRESET, "utf-16")
@@ -139,6 +166,12 @@ def test_another_encoding_is_refused(load):
         ("format = 1", "format = 2\nracks = 3", "format 2.*Upgrade shardwright"),
         ("[device]", '[device]\noverlap = "85%"', "device.overlap is '85%'.*from 0 to 1"),
         ("[device]", "[device]\noverlap = 85", "device.overlap is 85.*overlap = 0.85"),
+        ("[device]", "[device]\nmatmul_efficiency = 80", "share of the peak.*efficiency = 0.8"),
+        ("[device]", "[device]\nforward = 3", "device.forward is 3, but must be a table"),
+        ("[device]", "[device]\nforward.gelu = 3", "device.forward.gelu .* has no unit"),
+        ("[intra_node]", "[intra_node]\nefficiency.allreduce = 1", "Did you mean 'all_reduce'"),
+        ("[intra_node]", "[intra_node]\nefficiency = 0", "intra_node.efficiency is 0"),
+        ("format = 1", 'format = 1\nbasis = "measured"', "one of 'calibrated'"),
         ("format = 1", "", "format is missing.*format = 1"),
         ("format = 1", 'format = "1"', "without quotes"),
         ("nodes = 2", "", "nodes is missing"),
@@ -148,7 +181,7 @@ def test_another_encoding_is_refused(load):
         ("[device]", "[[device]]", "must be a table"),
         ("[device]", "[device]\nnodes = 2", "belongs at the top"),
         ("[device]", '[device]\npreset = "H10"', "Did you mean 'H100'"),
-        ("[device]", "[device]\nzzz = 1", "keys there are preset, memory"),
+        ("[device]", "[device]\nzzz = 1", "keys there are preset, name, memory"),
         ("memory_bandwidth", "memory_bandwith", "Did you mean 'memory_bandwidth'"),
         ('memory = "64 GiB"', "", "device.memory is missing.*or name a preset"),
         ('"64 GiB"', "64", "device.memory .* has no unit"),
@@ -156,7 +189,7 @@ def test_another_encoding_is_refused(load):
         ('"64 GiB"', "64 GiB", "not valid TOML.*line 6"),
         ('"64 GiB"', "nan", "device.memory .* not a finite number"),
         ('flops = "100 TFLOP/s"', "", "device.flops is missing"),
-        ('"100 TFLOP/s"', "{}", "device.flops is {}"),
+        ('"100 TFLOP/s"', "{}", "device.flops is missing"),
         ('"100 TFLOP/s"', '{ bf16 = "1 TFLOP/s" }', "Did you mean 'bfloat16'"),
         ('"100 TFLOP/s"', '{ float32 = "0 TFLOP/s" }', "device.flops.float32 .* above zero"),
         ('"2 TB/s"', '"2,039 GB/s"', "comma"),

@@ -3,24 +3,24 @@ from harness.round_cluster import round_cluster
 
 from costmodel.compute import copy_s_per_byte, kernel_time_s
 
-DEVICE = round_cluster(1, 1).device
+GPU, CPU = round_cluster(1, 1).device, round_cluster(1, 1, "cpu").device
 
 
 @pytest.mark.parametrize(
-    ("flops", "traffic_bytes", "dtype", "expected_s"),
+    ("device", "arithmetic_s", "traffic_bytes", "kernels", "expected_us"),
     [
-        (100, 100, "float32", 5e-6),  # the launch
-        (7e9, 8e8, "float32", 1e-2),  # 70% of 1 TFLOP/s
-        (7e9, 8e7, "bfloat16", 1e-3),  # 70% of 10 TFLOP/s
-        (7e9, 8e9, "bfloat16", 1e-2),  # 80% of 1 TB/s
-        (7e9, 0, "int64", 1e-2),  # as float32
+        (GPU, 1e-6, 8e5, 1, 5),  # the launch hides the work
+        (GPU, 1e-6, 8e5, 2, 10),
+        (GPU, 1e-3, 8e7, 1, 1100),  # 80% of 1 TB/s, and the work hides the launch
+        (CPU, 1e-3, 8e7, 2, 1110),  # nothing hides anything
     ],
 )
-def test_a_kernel_takes_the_longest_of_launch_arithmetic_and_traffic(
-    flops, traffic_bytes, dtype, expected_s
+def test_only_a_gpu_works_while_its_host_launches(
+    device, arithmetic_s, traffic_bytes, kernels, expected_us
 ):
-    assert kernel_time_s(DEVICE, flops, traffic_bytes, dtype) == pytest.approx(expected_s)
+    time_s = kernel_time_s(device, arithmetic_s, traffic_bytes, kernels)
+    assert time_s * 1e6 == pytest.approx(expected_us)
 
 
 def test_a_copy_reads_and_writes_each_byte():
-    assert 4e11 * copy_s_per_byte(DEVICE) == pytest.approx(1.0)
+    assert 4e11 * copy_s_per_byte(GPU) == pytest.approx(1.0)

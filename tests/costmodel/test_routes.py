@@ -46,7 +46,7 @@ def every_step(cargo, mesh, alltoall):
         if change in STEPS and not others and (change != "SS" or (alltoall and blocks_exist)):
             size = cargo.element_bytes * max(elements[a], elements[b])
             rates = (_rate(mesh, kind, axes) for kind in STEPS[change][: 1 + cargo.backward])
-            graph.add_edge(a, b, weight=sum(fixed + size * each for fixed, each in rates))
+            graph.add_edge(a, b, weight=sum(rate.time_s(size) for rate in rates))
     return graph
 
 

@@ -107,7 +107,7 @@ def adapt(
     plan: Plan, graph: Graph, row_axes: Axes = (), split_inputs: Collection[int] = ()
 ) -> Program:
     """The program for `graph`. The `split_inputs` arrive with their rows split on `row_axes`."""
-    program, mesh = plan.program, Mesh(plan.cluster, plan.program.mesh)
+    program, mesh = plan.program, Mesh(plan.pipeline.stage_cluster, plan.program.mesh)
     by_rows = tuple(Option("d0") if axis in row_axes else WHOLE for axis in mesh.axes)
     fixed = {
         op: strategies(factors_of(op), tuple((option,) for option in by_rows), mesh.shape)[0]
@@ -135,7 +135,9 @@ def adapt(
         if len(uses) > 1:
             assignment.shared[value] = _shared_layout(setting, assignment, program, value)
     _copy_savings(graph, program, assignment)
-    return assemble(setting, assignment, program.peaks if same_graph else None)
+    return assemble(
+        setting, assignment, program.peaks if same_graph and not program.stages else None
+    )
 
 
 def _copy_savings(graph: Graph, program: Program, assignment: Assignment) -> None:

@@ -94,7 +94,7 @@ class _Writer:
             memory = sum(filter(None, map(self._copy, ways)), memory)
         window = self._prefetch.window.get(op, 0)
         own = {"name": op.name, "source": op.source, "window": window, "memory": memory}
-        return _changed(like, inputs=inputs, outputs=outputs, **own)
+        return changed(like, inputs=inputs, outputs=outputs, **own)
 
     def _own_part(self, op: Op) -> PlannedOp:
         setting, schedule, mesh = self._setting, self._schedule, self._assignment.mesh
@@ -132,7 +132,7 @@ class _Writer:
         schedule, prefetch = self._schedule, self._prefetch
         if way not in schedule.paths:
             return end
-        return _changed(
+        return changed(
             end,
             steps=_repeated(schedule.paths[way], *schedule.runs(way)),
             hold=schedule.hold(way),
@@ -161,7 +161,7 @@ def _repeated(steps: tuple[Step, ...], forward: int, backward: int) -> tuple[Ste
     return tuple(replace(step, forward_runs=forward, backward_runs=backward) for step in steps)
 
 
-def _changed(record: _Record, **changes: object) -> _Record:
+def changed(record: _Record, **changes: object) -> _Record:
     """As `dataclasses.replace`, which takes ten times as long on a frozen class."""
     changed = object.__new__(type(record))
     vars(changed).update(vars(record), **changes)

@@ -1,26 +1,30 @@
 """Random valid plans, for testing that every plan gives the same numbers."""
 
+import itertools
 import random
 from collections.abc import Iterator, Sequence
 
 from costmodel.mesh import Mesh
+from costmodel.pipeline import Pipeline
 from planner.adapt import agreement, movable
 from planner.assemble import assemble, paths
 from planner.forms import Forms
 from planner.kinds import PARAMETER
 from planner.peak import peaks
 from planner.pins import Demands, demands_in
+from planner.placement import place, placed_ops
 from planner.plan import ACCUMULATED, AGAIN, KEPT, Program
 from planner.savings import Saving, can_recompute
 from planner.schedule import Schedule, carried
 from planner.setting import Assignment, Setting
+from planner.stages import Stages
 
 _ROUNDS = 8
 _MOST_MICRO_BATCHES = 4
 
 
 def draw(
-    forms: Forms, meshes: Sequence[Mesh], demands: Demands, seed: int
+    forms: Forms, pipeline: Pipeline, meshes: Sequence[Mesh], demands: Demands, seed: int
 ) -> Iterator[tuple[Setting, Program]]:
     generator = random.Random(seed)
     counts = [n for n in forms.counts if n <= _MOST_MICRO_BATCHES] or forms.counts
@@ -30,16 +34,43 @@ def draw(
         wanted, is_free = demands_in(form.graph, demands), len(form.savings) > 1
         for mesh in generator.sample(meshes, len(meshes)):
             if assignment := _draw_on(setting, mesh, wanted, generator):
-                yield setting, _with_savings(setting, saving, assignment, is_free, generator)
+                schedule = _draw_savings(setting, saving, assignment, is_free, generator)
+                if pipeline.stages > 1:
+                    yield setting, _in_stages(setting, assignment, schedule, pipeline, generator)
+                else:
+                    found = peaks(setting, assignment, schedule)
+                    yield setting, assemble(setting, assignment, found, schedule)
 
 
-def _with_savings(
+def _in_stages(
+    setting: Setting,
+    assignment: Assignment,
+    schedule: Schedule,
+    pipeline: Pipeline,
+    generator: random.Random,
+) -> Program:
+    """Any op may begin a stage, however much must then be sent."""
+    graph, ops = setting.graph, placed_ops(setting.graph)
+    cuts = set(generator.sample(range(1, len(ops)), pipeline.stages - 1))
+    numbers = itertools.accumulate(int(at in cuts) for at in range(len(ops)))
+    planned = {op.name: (stage,) for op, stage in zip(ops, numbers, strict=True)}
+    placement, programs = place(graph, pipeline.stages, planned), []
+    stages = Stages(setting, assignment, schedule.paths, pipeline, placement)
+    for stage in range(pipeline.stages):
+        part, backlog = stages.part(stage), pipeline.backlog(stage, graph.micro_batches)
+        own = part.schedule()
+        found = peaks(part.setting, part.assignment, own, backlog=backlog)
+        programs.append(assemble(part.setting, part.assignment, found, own))
+    return stages.joined(programs)
+
+
+def _draw_savings(
     setting: Setting,
     saving: Saving,
     assignment: Assignment,
     is_free: bool,
     generator: random.Random,
-) -> Program:
+) -> Schedule:
     graph = setting.graph
     units = [unit for unit in saving.units if not is_free or generator.random() < 0.7]
     assignment.recomputed = set().union(*units)
@@ -53,8 +84,7 @@ def _with_savings(
         is_weight = carried(way) in families
         hold = by_family[families[carried(way)]] if is_weight else generator.choice(choices[:2])
         assignment.holds[way] = hold
-    schedule = Schedule(graph, steps, assignment.recomputed, assignment.holds)
-    return assemble(setting, assignment, peaks(setting, assignment, schedule))
+    return Schedule(graph, steps, assignment.recomputed, assignment.holds)
 
 
 def _draw_on(

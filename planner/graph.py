@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from planner import torch_internals
-from planner.kinds import INPUT, LOSS, PARAMETER, ROWS, SINKS
+from planner.kinds import INPUT, LOSS, PARAMETER, RECEIVE, ROWS, SEND, SINKS
 from planner.ops import Autograd, Op, Signature, Value, describe, map_leaves, result_tensors
 
 if TYPE_CHECKING:
@@ -75,7 +75,8 @@ class Graph:
         self._with_gradient: set[Value] = set()
         self._with_backward: set[Op] = set()
         for op in reversed(self.ops):
-            if not self._with_gradient.isdisjoint(op.outputs) or op.kind == LOSS:
+            is_root = op.kind == LOSS or (op.kind == SEND and op.autograd.differentiable)
+            if is_root or not self._with_gradient.isdisjoint(op.outputs):
                 self._with_backward.add(op)
                 for position in op.autograd.differentiable:
                     self._with_gradient.add(op.inputs[position])
@@ -115,7 +116,7 @@ class Graph:
         """The parameters, and what is computed from them without the batch."""
         weights, batched = set[Value](), set[Value]()
         for op in self.ops:
-            if not batched.isdisjoint(op.inputs) or op.kind in (INPUT, ROWS):
+            if not batched.isdisjoint(op.inputs) or op.kind in (INPUT, ROWS, RECEIVE):
                 batched.update(op.outputs)
             elif op.kind == PARAMETER or not weights.isdisjoint(op.inputs):
                 weights.update(op.outputs)

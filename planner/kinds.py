@@ -4,13 +4,15 @@ PARAMETER = "parameter"
 BUFFER = "buffer"  # also a tensor that a module holds as a plain attribute
 CONSTANT = "constant"
 INPUT = "input"
-SOURCES = (PARAMETER, BUFFER, CONSTANT, INPUT)
+RECEIVE = "receive"  # from the stage before, in one stage's graph
+SOURCES = (PARAMETER, BUFFER, CONSTANT, INPUT, RECEIVE)
 
 LOSS = "loss"
 OUTPUT = "output"  # a tensor that `predict` returns
 WRITE = "write"  # the new contents of a buffer or parameter that forward changed in place
 ASSIGN = "assign"  # a tensor that forward assigned to a module
-SINKS = (LOSS, OUTPUT, WRITE, ASSIGN)
+SEND = "send"  # to the next stage
+SINKS = (LOSS, OUTPUT, WRITE, ASSIGN, SEND)
 
 ROWS = "rows"  # takes one micro-batch from a tensor of the whole batch
 

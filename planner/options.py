@@ -15,6 +15,7 @@ from costmodel.units import parse_bytes
 
 AUTO, RANDOM = "auto", "random"
 DATA, FSDP, TENSOR = "data", "fsdp", "tensor"
+PIPELINE = "pipeline"  # a style's word for two stages or more; it names no axis of the mesh
 NONE, CHEAP, FULL = "none", "cheap", "full"  # how much of a block is recomputed
 BF16 = "bf16"
 MOST_AXES = 3
@@ -45,14 +46,17 @@ class Options:
     precision: str | None = None
     micro_batches: int | None = None
     recompute: str | None = None
+    stages: int | None = None
 
     def __post_init__(self) -> None:
         words = self.mode.split("+") if isinstance(self.mode, str) else [""]
+        if PIPELINE in words and len(words) > 1:
+            words.remove(PIPELINE)
         is_style = set(words) <= {DATA, FSDP, TENSOR} and len(words) <= MOST_AXES
         if self.mode not in (AUTO, RANDOM) and not is_style:
             raise ShardwrightError(
                 f"unknown mode {self.mode!r}. Use auto, random, or up to three of data, fsdp and "
-                "tensor joined by +, such as fsdp+tensor."
+                "tensor joined by +, such as fsdp+tensor or pipeline+data+tensor."
             )
         if not isinstance(self.optimizer, str) or self.optimizer not in OPTIMIZERS:
             raise ShardwrightError(
@@ -72,9 +76,11 @@ class Options:
             raise ShardwrightError(
                 f"recompute is {self.recompute!r}. Use none or full, or leave it to the search."
             )
-        count = self.micro_batches
-        if count is not None and not (_is_integer(count) and count > 0):
-            raise ShardwrightError(f"micro_batches is {count!r}. Pass a whole number above 0.")
+        for name, count in ("micro_batches", self.micro_batches), ("stages", self.stages):
+            if count is not None and not (_is_integer(count) and count > 0):
+                raise ShardwrightError(f"{name} is {count!r}. Pass a whole number above 0.")
+        if self.stages == 1 and PIPELINE in self.mode:
+            raise ShardwrightError(f"mode {self.mode} needs two stages or more, and stages is 1.")
         limit = self.time_limit
         if limit is not None and not (isinstance(limit, int | float) and limit > 0):
             raise ShardwrightError(f"time_limit is {limit!r}. Pass a number of seconds above 0.")
@@ -89,7 +95,7 @@ class Options:
     @property
     def style(self) -> tuple[str, ...]:
         """A hand-written style's word for each axis; empty for auto and random."""
-        return () if self.mode in (AUTO, RANDOM) else tuple(self.mode.split("+"))
+        return tuple(x for x in self.mode.split("+") if x not in (AUTO, RANDOM, PIPELINE))
 
     @property
     def memory_bytes(self) -> int | None:
@@ -126,13 +132,34 @@ class Options:
     def parsed_input_splits(self) -> Splits | None:
         return None if self.input_splits is None else _splits(self.input_splits, "input_splits")
 
-    def check_mesh(self, cluster: Cluster) -> None:
-        shape = self.mesh_shape
-        if shape and math.prod(shape) != cluster.devices:
+    def stage_counts(self, cluster: Cluster) -> list[int]:
+        """The numbers of stages that these options allow. Pins count on all the devices."""
+        devices, shape, needs_stages = cluster.devices, self.mesh_shape, PIPELINE in self.mode
+        counts = [count for count in range(1, devices + 1) if devices % count == 0]
+        if self.stages and self.stages not in counts:
             raise ShardwrightError(
-                f"mesh {shape} has {math.prod(shape)} devices, and {cluster.name} has "
-                f"{cluster.devices}. Change one of them, or leave the mesh to the search."
+                f"the {devices} devices of {cluster.name} don't divide into {self.stages} stages. "
+                f"They divide into {', '.join(map(str, counts))}."
             )
+        if self.stages:
+            counts = [int(self.stages)]
+        elif needs_stages:
+            counts = counts[1:]
+        elif self.style or shape or self.pins or self.input_splits is not None:
+            counts = [1]
+        if not counts:
+            raise ShardwrightError(f"mode {self.mode} needs two devices or more. Use mode auto.")
+        size = math.prod(shape or ())
+        if shape and devices / size not in counts:
+            stages = f"each of {self.stages} stages" if (self.stages or 1) > 1 else cluster.name
+            hint = f" or ask for {devices // size} stages," * (
+                devices % size == 0 and devices > size
+            )
+            raise ShardwrightError(
+                f"mesh {shape} has {size} devices, and {stages} has {devices // counts[0]}. "
+                f"Change one of them,{hint} or leave the mesh to the search."
+            )
+        return [devices // size] if shape else counts
 
 
 def read_options(given: Mapping[str, Any]) -> Options:

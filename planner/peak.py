@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from costmodel.memory import OPTIMIZERS, Memory
+from costmodel.pipeline import Backlog
 from planner import kinds, moves
 from planner.buckets import groups, has_own_gradient
 from planner.footprint import Footprint, footprint
@@ -33,6 +34,7 @@ from planner.recipes import Held, Recipe
 from planner.schedule import Schedule, Way, carried, operands, running_order, saves_own_work
 from planner.setting import Assignment, Setting
 
+_STORED = set(kinds.SOURCES) - {kinds.RECEIVE}
 _LATER = object()  # in the place of a gradient that goes back only after the last micro-batch
 
 
@@ -41,12 +43,13 @@ def peaks(
     assignment: Assignment,
     schedule: Schedule,
     copies: Mapping[Op, int] | None = None,
+    backlog: Backlog | None = None,
 ) -> Peaks:
     """In an abridged graph, one block stands for several: its ops have that many `copies`."""
-    return _Step(setting, assignment, schedule, copies or {}).play()
+    return Play(setting, assignment, schedule, copies or {}).peaks(backlog or Backlog())
 
 
-class _Step:
+class Play:
     def __init__(
         self, setting: Setting, assignment: Assignment, schedule: Schedule, copies: Mapping[Op, int]
     ) -> None:
@@ -71,18 +74,20 @@ class _Step:
         self._regathers: dict[Way, Recipe] = {}
         self._packed: dict[Op, int] = {}  # the largest bucket that each gradient may fill
 
-    def play(self) -> Peaks:
+    def peaks(self, backlog: Backlog) -> Peaks:
         graph, ledger = self._graph, self._ledger
-        stored = {op: self._price(op) for op in graph.ops if op.kind in kinds.SOURCES}
+        stored = {op: self._price(op) for op in graph.ops if op.kind in _STORED}
         copies = {op: self._copies.get(op, 1) for op in stored}
         for op, memory in stored.items():
             ledger.add(PARAMETERS, copies[op] * memory.parameter_bytes)
             ledger.add(OPTIMIZER, copies[op] * memory.optimizer_bytes)
             ledger.add(ACTIVATIONS, memory.activation_bytes)
+        messages = self._block(TEMPORARIES, backlog.messages * self._outgoing_bytes())
         if graph.micro_batches > 1:  # the second is like all later ones
             self._forward(), self._backward()
         last_bucket_bytes = self._pack_buckets()
-        forward, backward = self._forward(), self._backward()
+        forward, backward = self._beside_others(backlog.micro_batches - 1)
+        del messages
         # The last micro-batch turns the sums into gradients, which are no larger.
         for op, _ in self._repeating(running_order(graph), {}) if self._weights else ():
             ways: tuple[Way, ...] = op.outputs + self._operands[op]
@@ -101,6 +106,31 @@ class _Step:
             tuple([allow(phase.get(op, ())) for op in graph.ops]) for phase in (forward, backward)
         )
         return Peaks(there, back, gradients, with_allowance(ledger.fullest()))
+
+    def _outgoing_bytes(self) -> int:
+        """Of the tensors that a stage sends on, and the gradients that it sends back."""
+        returning = filter(self._graph.runs_backward, self._graph.of_kind(kinds.RECEIVE))
+        return sum(map(self._message_bytes, (*self._graph.of_kind(kinds.SEND), *returning)))
+
+    def _message_bytes(self, op: Op) -> int:
+        strategy = self._assignment.strategies[op]
+        (value,), (layout,) = op.inputs + op.outputs, strategy.inputs + strategy.outputs
+        return value.local_bytes(layout, self._mesh.shape)
+
+    def _beside_others(self, others: int) -> tuple[dict[Op, Parts], dict[Op, Parts]]:
+        """Both passes of one micro-batch, while others hold what their own forward has left."""
+        before = tuple(self._ledger.parts)
+        forward = self._forward()
+        if not others:
+            return forward, self._backward()
+        added = [
+            others * (now - then) for now, then in zip(self._ledger.parts, before, strict=True)
+        ]
+        there, back = (
+            {op: tuple(map(operator.add, parts, added)) for op, parts in phase.items()}
+            for phase in (forward, self._backward())
+        )
+        return there, back
 
     def _pack_buckets(self) -> int:
         """A bucket is a copy of its gradients. Returns the size of the largest.
@@ -156,6 +186,8 @@ class _Step:
             held = self._call(op, held)
         elif op.kind in (kinds.WRITE, kinds.ASSIGN):
             self._weights[Use(op, 0)] = held[0].item  # it is written after backward
+        elif op.kind == kinds.RECEIVE:
+            held = [Held(self._block(ACTIVATIONS, self._message_bytes(op)))]
         else:
             held = [Held(None)]  # a source is counted throughout
         for value, made in zip(op.outputs, held, strict=False):
@@ -271,6 +303,8 @@ class _Step:
         if is_later:
             self._tape.pop(op, None)
             return dict.fromkeys(op.autograd.differentiable, _LATER)
+        if op.kind == kinds.SEND:
+            return {0: self._block(TEMPORARIES, self._message_bytes(op))}
         if op.target is None:
             return dict.fromkeys(op.autograd.differentiable)
         for recipe in self._tape[op][0]:

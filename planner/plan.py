@@ -12,6 +12,7 @@ from costmodel.cluster import Cluster
 from costmodel.collectives import KINDS, Collective
 from costmodel.layout import Layout, Shape
 from costmodel.memory import Memory
+from costmodel.pipeline import Pipeline, step_time_s
 from costmodel.redistribution import Step
 from planner import display
 from planner.kinds import SOURCES
@@ -89,7 +90,8 @@ class PlannedOp:
     on_host: bool = False
     transfer_s: float = 0.0  # for copies to the host and back
     host_bytes: int = 0
-    window: int = 0  # see planner/windows.py
+    window: int = 0  # see planner/windows.py; each stage counts its own
+    stages: tuple[int, ...] = ()  # of a pipeline, those that run it; see planner/placement.py
 
     @property
     def module(self) -> str:
@@ -145,8 +147,37 @@ class Peaks:
 
 
 @dataclass(frozen=True)
+class Sent:
+    """An op's output on its way to the next stage, with one rank's bytes for one micro-batch."""
+
+    op: str
+    output: int
+    bytes: int
+    returns_gradient: bool
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The figures of one rank of a stage. The first four times are those of one micro-batch."""
+
+    forward_s: float
+    backward_s: float
+    send_s: float
+    return_s: float  # of the gradients, to the stage before
+    final_s: float  # once a step: weights that move once, the sums of gradients, the optimizer
+    in_flight: int
+    memory: Memory  # at its peak
+    sent: tuple[Sent, ...]
+    calls: tuple[tuple[str, int], ...]  # by kind, in a step
+
+    @property
+    def turn_s(self) -> float:
+        return self.forward_s + self.send_s + self.backward_s + self.return_s
+
+
+@dataclass(frozen=True)
 class Program:
-    """What every rank runs for one graph, whose fingerprint is `graph`."""
+    """What the ranks run for one graph, whose fingerprint is `graph`, on the mesh of one stage."""
 
     graph: str
     mesh: Shape
@@ -158,6 +189,7 @@ class Program:
     peaks: Peaks | None = None  # left out of a program that was adapted to another batch
     rationale: Rationale = field(default_factory=Rationale, compare=False)
     overlap: float = 0.0  # the device's
+    stages: tuple[Stage, ...] = ()  # none without a pipeline
 
     @functools.cached_property
     def by_name(self) -> dict[str, PlannedOp]:
@@ -183,7 +215,9 @@ class Program:
         return [*(call for op in self.ops for call in op.collectives()), *self.final_collectives()]
 
     def call_counts(self) -> Counter[str]:
-        """By kind, the collectives that a step really calls: a convoy is one."""
+        """By kind, the collectives that a step really calls: a convoy is one. Stages add up."""
+        if self.stages:
+            return sum((Counter(dict(stage.calls)) for stage in self.stages), Counter())
         counts, convoys = Counter(call.kind for call in self.collectives()), set()
         for end in (end for op in self.ops for end in op.ends if end.convoy):
             if end.convoy in convoys:
@@ -200,17 +234,25 @@ class Program:
 
     @functools.cached_property
     def time_s(self) -> float:
+        if self.stages:
+            turns_s, finals_s = zip(*((x.turn_s, x.final_s) for x in self.stages), strict=True)
+            return step_time_s(turns_s, finals_s, self.micro_batches)
         final_s = sum(call.time_s for call in self.final_collectives())
         return sum(op.time_s for op in self.ops) + final_s - self.hidden_s
 
     @property
     def host_bytes(self) -> int:
         """What one rank keeps on its host."""
-        return sum(op.host_bytes for op in self.ops)
+        sizes = Counter[int]()
+        for op in self.ops:
+            sizes.update(dict.fromkeys(op.stages or (0,), op.host_bytes))
+        return max(sizes.values())
 
     @functools.cached_property
     def memory(self) -> Memory:
-        """At its peak."""
+        """At its peak, on the fullest device."""
+        if self.stages:
+            return max((stage.memory for stage in self.stages), key=lambda x: x.total_bytes)
         return self.peaks.highest if self.peaks else sum((op.memory for op in self.ops), Memory())
 
 
@@ -253,12 +295,16 @@ class Plan:
     def step_time_s(self) -> float:
         return self.program.time_s
 
+    @property
+    def pipeline(self) -> Pipeline:
+        return Pipeline(self.cluster, len(self.program.stages) or 1)
+
     def summary(self) -> dict[str, Any]:
         """The plan's figures. All are predicted, but `capture_s` and `search_s`."""
         counts = self.program.call_counts()
         return {
             "mesh": list(self.program.mesh),
-            "stages": 1,
+            "stages": self.pipeline.stages,
             "micro_batches": self.program.micro_batches,
             "step_time_s": self.step_time_s,
             "peak_memory_bytes": self.program.memory.total_bytes,

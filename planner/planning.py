@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from costmodel.cluster import Cluster
+from costmodel.pipeline import Pipeline
 from planner import advice, collector
 from planner.adapt import model_ops
 from planner.alternatives import rationale
@@ -64,7 +65,8 @@ def make_plan(
     cluster, setting, limit_bytes = found.cluster, found.setting, found.limit_bytes
     warnings = list(advice.warnings(setting, cluster, found.program, limit_bytes))
     warnings += [_CUT_SHORT] * found.is_cut_short
-    reasons = rationale(setting, found.program, cluster)
+    pipeline = Pipeline(cluster, len(found.program.stages) or 1)
+    reasons = rationale(setting, found.program, pipeline.stage_cluster)
     return Plan(
         cluster=cluster,
         mode=options.mode,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from costmodel.cluster import Cluster
 from costmodel.errors import ShardwrightError
 from costmodel.mesh import Mesh, mesh_shapes
+from costmodel.pipeline import Pipeline
 from planner import advice
 from planner.abridging import Abridged, abridge
 from planner.draw import draw
@@ -45,8 +46,9 @@ class Outcome:
 def search(
     graph: Graph, cluster: Cluster, options: Options, modules: Sequence[str], deadline: Deadline
 ) -> Outcome:
-    options.check_mesh(cluster)
-    demands = resolve_pins(graph, options, cluster.devices, modules)
+    demands = resolve_pins(
+        graph, options, cluster.devices // options.stage_counts(cluster)[0], modules
+    )
     abridged, device = abridge(graph, demands), cluster.device
 
     def on(cluster: Cluster) -> _Search:
@@ -193,14 +195,16 @@ class _Search:
         return Baseline(style, mesh, time_s, peak_bytes, peak_bytes <= self._limit_bytes)
 
     def _at_random(self) -> tuple[Setting, Program]:
-        cluster, options = self._cluster, self._options
+        options = self._options
+        pipeline = Pipeline(self._cluster, options.stages or 1)
+        cluster = pipeline.stage_cluster
         every = (s for axes in range(MOST_AXES) for s in mesh_shapes(cluster.devices, axes + 1))
         shapes = [options.mesh_shape] if options.mesh_shape else every
         meshes, drawn = [Mesh(cluster, shape) for shape in shapes], []
         forms = self._forms
         if forms.abridged.graph is not self._graph:
             forms = Forms(Abridged(self._graph, {}, {}), options)
-        for setting, program in draw(forms, meshes, self._demands, options.seed or 0):
+        for setting, program in draw(forms, pipeline, meshes, self._demands, options.seed or 0):
             if program.memory.total_bytes <= self._limit_bytes:
                 return setting, program
             drawn.append((setting, program))

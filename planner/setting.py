@@ -1,5 +1,6 @@
 """What is known about a graph before any mesh is chosen, and a full set of choices for one."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,7 +13,7 @@ from planner.pricing import roles
 from planner.retention import Leg, Retention
 from planner.rules import factors_of
 from planner.schedule import Way
-from planner.strategies import Option, Strategy, strategies
+from planner.strategies import WHOLE, Option, Strategy, strategies
 from planner.subdimensions import Subdimensions
 
 
@@ -22,6 +23,15 @@ class Setting:
         self.parts = Subdimensions(graph)
         self.retention = Retention(graph)
         self.roles = roles(graph, self.retention)
+
+    def within(self, graph: Graph) -> "Setting":
+        """For one stage's graph. Only the whole one can tell which splits are the batch's."""
+        part = copy.copy(self)
+        part.graph, part.retention = graph, Retention(graph)
+        part.roles = roles(graph, part.retention)
+        for op in graph.ops:
+            self.parts.options.setdefault(op, (WHOLE,))
+        return part
 
     def is_sparse_table(self, value: Value) -> bool:
         return self.roles[self.graph.producer[value]].sparse_rows is not None

@@ -1,0 +1,212 @@
+"""Cuts one graph's strategies into a part for each stage, and joins the stages' programs again."""
+
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from costmodel.collectives import ALL_REDUCE, Collective, collective
+from costmodel.mesh import Mesh
+from costmodel.pipeline import Pipeline
+from costmodel.redistribution import Step
+from planner import kinds
+from planner.adapt import planned_strategy
+from planner.assemble import assemble, changed
+from planner.graph import Graph, Op, Use, Value
+from planner.placement import Placement, messages, place, stage_graph
+from planner.plan import (
+    ACCUMULATED,
+    Peaks,
+    Plan,
+    PlannedInput,
+    PlannedOp,
+    PlannedOutput,
+    Program,
+    Sent,
+    Stage,
+)
+from planner.schedule import Schedule, Way, carried
+from planner.setting import Assignment, Setting
+from planner.strategies import WHOLE, Strategy
+from planner.turns import turn
+
+_End = TypeVar("_End", PlannedInput, PlannedOutput)
+_TALLY_BYTES = 64  # the loss and the counts of faults
+
+
+class Part(NamedTuple):
+    """One stage's share of a setting, of an assignment and of its paths."""
+
+    setting: Setting
+    assignment: Assignment
+    paths: dict[Way, tuple[Step, ...]]
+
+    def schedule(self) -> Schedule:
+        chosen = self.assignment
+        return Schedule(self.setting.graph, self.paths, chosen.recomputed, chosen.holds)
+
+
+class Stages:
+    def __init__(
+        self,
+        setting: Setting,
+        assignment: Assignment,
+        paths: Mapping[Way, tuple[Step, ...]],
+        pipeline: Pipeline,
+        placement: Placement,
+    ) -> None:
+        self._setting, self._assignment, self._paths = setting, assignment, paths
+        self._graph, self._pipeline, self._placement = setting.graph, pipeline, placement
+        self._messages = [{}, *messages(self._graph, placement, pipeline.stages), {}]
+        self._ops: list[list[Op]] = [[] for _ in range(pipeline.stages)]
+        for op, stages in placement.items():
+            for stage in stages:
+                self._ops[stage].append(op)
+
+    def part(self, stage: int) -> Part:
+        whole, received, sent = self._assignment, *self._messages[stage : stage + 2]
+        graph = stage_graph(self._graph, self._ops[stage], list(received), sent)
+        own, paths = Assignment(whole.mesh), dict[Way, tuple[Step, ...]]()
+        for op in graph.ops:
+            if op.kind in (kinds.RECEIVE, kinds.SEND):
+                own.strategies[op] = self._border_strategy(op)
+                continue
+            own.strategies[op] = whole.strategies[op]
+            own.shared |= {x: whole.shared[x] for x in op.outputs if x in whole.shared}
+            ways: list[Way] = [*(Use(op, at) for at in range(len(op.inputs))), *op.outputs]
+            paths |= {way: self._paths[way] for way in ways if way in self._paths}
+        own.recomputed = whole.recomputed.intersection(graph.ops)
+        own.holds = {
+            way: hold
+            for way in paths
+            if (hold := whole.holds.get(way))
+            and (hold != ACCUMULATED or carried(way) in graph.weights)
+        }
+        return Part(self._setting.within(graph), own, paths)
+
+    def _border_strategy(self, op: Op) -> Strategy:
+        layouts = [self._assignment.ends_of(self._graph, x)[1] for x in op.inputs + op.outputs]
+        count, options = len(op.inputs), (WHOLE,) * len(self._assignment.mesh.shape)
+        return Strategy(options, tuple(layouts[:count]), tuple(layouts[count:]))
+
+    def joined(self, programs: Sequence[Program]) -> Program:
+        """One program for the whole graph. An op of several stages is as the first one has it."""
+        convoys = [max(end.convoy for op in each.ops for end in op.ends) for each in programs]
+        offsets = list(itertools.accumulate(convoys, initial=0))
+        positions = [{op.name: at for at, op in enumerate(each.ops)} for each in programs]
+        every = [each.peaks for each in programs if each.peaks]
+        ops, forward, backward = [], [], []
+        for op, stages in self._placement.items():
+            at, peaks = positions[stages[0]][op.name], every[stages[0]]
+            ops.append(self._rejoined(op, programs[stages[0]].ops[at], offsets[stages[0]]))
+            forward.append(peaks.forward[at])
+            backward.append(peaks.backward[at])
+        after = (
+            max((x.gradients for x in every), key=sum),
+            max((x.optimizer for x in every), key=sum),
+        )
+        return Program(
+            self._graph.fingerprint,
+            programs[0].mesh,
+            tuple(ops),
+            tuple(bucket for each in programs for bucket in each.buckets),
+            None,
+            self._graph.micro_batches,
+            Peaks(tuple(forward), tuple(backward), *after),
+            overlap=programs[0].overlap,
+            stages=tuple(itertools.starmap(self._stage, enumerate(programs))),
+        )
+
+    def _rejoined(self, op: Op, planned: PlannedOp, offset: int) -> PlannedOp:
+        def renumbered(end: _End) -> _End:
+            return changed(end, convoy=end.convoy + offset) if end.convoy else end
+
+        def renamed(end: PlannedInput, value: Value) -> PlannedInput:
+            maker = self._graph.producer[value]
+            if end.op != maker.name:
+                end = changed(end, op=maker.name, output=maker.outputs.index(value))
+            return renumbered(end)
+
+        return changed(
+            planned,
+            inputs=tuple(map(renamed, planned.inputs, op.inputs)),
+            outputs=tuple(map(renumbered, planned.outputs)),
+            stages=self._placement[op],
+        )
+
+    def _stage(self, stage: int, program: Program) -> Stage:
+        pipeline, count = self._pipeline, program.micro_batches
+        received, sent = (self._sent(message) for message in self._messages[stage : stage + 2])
+        returned = [each for each in received if each.returns_gradient]
+        everyone = Mesh(pipeline.cluster, (pipeline.cluster.devices,))
+        sums = [collective(everyone, ALL_REDUCE, (0,), _TALLY_BYTES)]
+        sums += self._tied_sums(stage, program)
+        program = dataclasses.replace(program, loss_reduction=None)
+        calls = program.call_counts() + Counter(call.kind for call in sums)
+        calls[kinds.SEND] = count * (len(sent) + len(returned))
+        forward_s, backward_s, final_s = turn(program)
+        return Stage(
+            forward_s,
+            backward_s,
+            send_s=self._send_s(stage, sent),
+            return_s=self._send_s(stage - 1, returned),
+            final_s=final_s + sum(call.time_s for call in sums),
+            in_flight=pipeline.backlog(stage, count).micro_batches,
+            memory=program.memory,
+            sent=sent,
+            calls=tuple(sorted(calls.items())),
+        )
+
+    def _sent(self, message: Mapping[Value, bool]) -> tuple[Sent, ...]:
+        graph, assignment = self._graph, self._assignment
+        return tuple(
+            Sent(
+                graph.producer[value].name,
+                graph.producer[value].outputs.index(value),
+                value.local_bytes(assignment.ends_of(graph, value)[1], assignment.mesh.shape),
+                returns,
+            )
+            for value, returns in message.items()
+        )
+
+    def _send_s(self, stage: int, tensors: Sequence[Sent]) -> float:
+        """A message's tensors go as one call."""
+        if not tensors:
+            return 0.0
+        latency_s, s_per_byte = self._pipeline.send_rate(stage)
+        return latency_s + s_per_byte * sum(each.bytes for each in tensors)
+
+    def _tied_sums(self, stage: int, program: Program) -> list[Collective]:
+        graph, assignment = self._graph, self._assignment
+        return [
+            self._sum(
+                stages, op.output.local_bytes(assignment.made(graph, op.output), program.mesh)
+            )
+            for op in self._ops[stage]
+            if op.kind == kinds.PARAMETER and len(stages := self._placement[op]) > 1
+            if graph.gets_gradient(op.output)
+        ]
+
+    def _sum(self, stages: Sequence[int], size: int) -> Collective:
+        latency_s, s_per_byte = self._pipeline.sum_rate(stages)
+        return Collective(ALL_REDUCE, (), size, latency_s + size * s_per_byte, True)
+
+
+def stage_part(plan: Plan, graph: Graph, program: Program, stage: int) -> tuple[Graph, Program]:
+    """What one stage runs of `program`, which is the plan's own or was adapted to `graph`."""
+    pipeline, schedule = plan.pipeline, Schedule.of(graph, program)
+    assignment = Assignment(Mesh(pipeline.stage_cluster, program.mesh))
+    for op, planned in zip(graph.ops, program.ops, strict=True):
+        strategy = planned_strategy(op, planned, program.mesh)
+        assert strategy is not None
+        assignment.strategies[op] = strategy
+        for value, end in zip(op.outputs, planned.outputs, strict=True):
+            if end.steps:
+                assignment.shared[value] = end.shared_layout
+    assignment.recomputed = set(schedule.recomputed)
+    assignment.holds = {way: schedule.hold(way) for way in schedule.paths}
+    placement = place(graph, pipeline.stages, {op.name: op.stages for op in plan.program.ops})
+    setting = Setting(graph, plan.optimizer, plan.alltoall)
+    part = Stages(setting, assignment, schedule.paths, pipeline, placement).part(stage)
+    return part.setting.graph, assemble(part.setting, part.assignment, None, part.schedule())

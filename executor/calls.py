@@ -134,7 +134,8 @@ class Call:
         try:
             outputs = result_tensors(self._call(run, inputs))
         except KERNEL_ERRORS as error:
-            if self._local and self._rule.exchanges:  # other ranks may be waiting inside it
+            # Other ranks may be waiting inside it.
+            if self._local and (self._rule.exchanges or self._rule.routes):
                 Faults.raise_if_fatal(error)
                 raise ShardwrightError(f"{op} failed: {first_line(error)}") from error
             outputs = self.failed(run, error, inputs)

@@ -1,6 +1,7 @@
 """Runs one step of a redistribution on local tensors, and its transpose in backward."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +35,17 @@ def all_gather(tensor: torch.Tensor, grid: Grid, axes: Axes) -> torch.Tensor:
     stacked = tensor.new_empty((grid.size(axes), *tensor.shape))
     gather_into(stacked, tensor, group=grid.group(axes))
     return stacked
+
+
+def all_to_all(
+    rows: torch.Tensor, grid: Grid, axes: Axes, sent: list[int], received: list[int]
+) -> torch.Tensor:
+    """With so many rows for each device of the group, and from each. Any count may be 0."""
+    result = rows.new_empty((sum(received), *rows.shape[1:]))
+    size = math.prod(rows.shape[1:]) * rows.itemsize
+    sizes = ([count * size for count in counts] for counts in (received, sent))
+    dist.all_to_all_single(_bytes(result), _bytes(rows), *sizes, group=grid.group(axes))
+    return result
 
 
 def gather_into(received: torch.Tensor, sent: torch.Tensor, **how: Any) -> Any:

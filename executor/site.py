@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from costmodel.layout import REPLICATE, Axes, Layout, Placement, Shape, chunk_size, local_shape
-from executor.collectives import all_reduce, differentiable, local_part
+from costmodel.layout import Axes, Layout, Shape, chunk_size, local_shape
+from executor.collectives import all_reduce, all_to_all, differentiable, local_part
 from executor.grid import Grid
 from planner.graph import Op, result_tensors
+from planner.routing import routed_axes, routing
 from planner.rules import factors_of
-from planner.rules.rule import Exchange
+from planner.rules.rule import Exchange, Routing
 from planner.strategies import Strategy
 
 _BATCH_NORMS = ("batch_norm", "native_batch_norm")
@@ -104,12 +105,18 @@ class RankSite:
         total = functools.partial(all_reduce, grid=grid, axes=axes)
         return differentiable(total, total)(statistics) if axes else statistics
 
+    def routing(self, factor: str) -> Routing:
+        grid = self._grid
+        return routing(self._factors, factor, self._strategy, grid.shape, grid.coordinates)
+
+    def all_to_all(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        move = functools.partial(all_to_all, grid=self._grid, axes=routed_axes(self._strategy))
+        there = functools.partial(move, sent=sent, received=received)
+        return differentiable(there, functools.partial(move, sent=received, received=sent))(rows)
+
     def _axes(self, factors: str) -> Axes:
         return self._strategy.axes_splitting(self._factors.named(factors))
 
     def _layout(self, factor: str) -> Layout:
         """Of a vector along the factor."""
-        return tuple(
-            Placement(0, option.outer) if option.factor == factor else REPLICATE
-            for option in self._strategy.options
-        )
+        return self._strategy.along(factor)

@@ -60,7 +60,12 @@ def check_model(plan: Plan, graph: Graph) -> None:
         for name in planned | actual
         if planned.get(name) != actual.get(name)
     ]
-    if differing := sorted(set(plan.model_ops) ^ set(model_ops(graph))):
+    # Plans of earlier releases list the ops inside a mixture of experts, in its place.
+    layers = (op for op in graph.of_kind(kinds.EXPERTS) if op.name not in plan.model_ops)
+    opened = {name.rpartition(":")[0] for name in plan.model_ops if "grouped_mm" in name}
+    inside = tuple(op.module + mark for op in layers if op.module in opened for mark in ":.")
+    names = set(plan.model_ops) ^ set(model_ops(graph))
+    if differing := sorted(name for name in names if not name.startswith(inside)):
         faults.append(f"only one of them runs {some(differing)}")
     if faults:
         raise ShardwrightError(
@@ -79,7 +84,7 @@ def batch_axes(program: Program) -> Axes:
     return tuple(
         axis
         for axis in range(len(program.mesh))
-        if 2 * sum(time_s for time_s, splits in work if splits[axis] == "batch") > total_s
+        if 2 * sum(time_s for time_s, splits in work if splits[axis].startswith("batch")) > total_s
     )
 
 

@@ -15,8 +15,10 @@ from planner import torch_internals
 from planner.capture.opaque import Apply
 from planner.graph import Op, Value, map_leaves, result_tensors
 from planner.pricing import Role, work_share
+from planner.routing import routing
 from planner.rules import factors_of
-from planner.rules.rule import Exchange
+from planner.rules.grouped import linear_map
+from planner.rules.rule import Exchange, Routing
 from planner.strategies import Strategy
 
 
@@ -186,6 +188,13 @@ class _MetaSite:
     def exchange(self, exchange: Exchange, statistics: torch.Tensor) -> torch.Tensor:
         stack = (self._parts(exchange.over),) * exchange.stacked
         return statistics.expand((*stack, *statistics.shape)).clone()
+
+    def routing(self, factor: str) -> Routing:
+        return routing(self._factors, factor, self._strategy, self._mesh.shape)
+
+    def all_to_all(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        there, back = ((sum(counts), *rows.shape[1:]) for counts in (received, sent))
+        return linear_map(rows, lambda x: x.new_empty(there), lambda x: x.new_empty(back))
 
     def _parts(self, factors: str) -> int:
         return self._mesh.size(self._strategy.axes_splitting(self._factors.named(factors)))

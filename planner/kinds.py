@@ -15,6 +15,12 @@ SEND = "send"  # to the next stage
 SINKS = (LOSS, OUTPUT, WRITE, ASSIGN, SEND)
 
 ROWS = "rows"  # takes one micro-batch from a tensor of the whole batch
+EXPERTS = "experts"  # a whole mixture of experts, from the tokens' choices to their results
+EXPERT = "expert"  # the word for an axis that splits them
+
+# The busiest device's rows over the mean, where experts are split. It is an assumption: the
+# capacity factor that Switch Transformers pad to.
+EXPERT_IMBALANCE = 1.25
 
 # Ops that give the same elements, in the same order, another shape.
 RESHAPES = (

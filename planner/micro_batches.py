@@ -205,7 +205,7 @@ class _Splitter:
             return pattern.twin(parts, name=op.name, module=op.module, source=op.source, key=op.key)
         if key not in self._patterns:
             smaller = _resized(self._on_parts(op, option, parts))
-            is_sound = not factors_of(op).rule.local or _has_its_shapes(smaller)
+            is_sound = not factors_of(op).rule.local or has_its_shapes(smaller)
             self._patterns[key] = smaller if is_sound else None
         return self._patterns[key]
 
@@ -302,7 +302,7 @@ def _resized(op: Op) -> Op:
     return op
 
 
-def _has_its_shapes(op: Op) -> bool:
+def has_its_shapes(op: Op) -> bool:
     """An op with a local function may need it for this split too. Its shapes then show that."""
     assert op.target is not None
     with torch_internals.unobserved():

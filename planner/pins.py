@@ -180,5 +180,7 @@ def _check_against_rule(op: Op, demands: Sequence[Demand], devices: int) -> None
                     f"{what} contradicts {clash}: {op} would have dimensions that belong together "
                     f"in {other} slices and in {count}. Give them the same count."
                 )
-    needed = math.prod(count for names, (count, _) in counts.items() if len(names) == 1)
+    alone = {names[0]: count for names, (count, _) in counts.items() if len(names) == 1}
+    together = [alone.pop(factor, 1) for factor in factors.rule.routes or ()]  # on the same axes
+    needed = math.prod(alone.values()) * math.lcm(*together)
     _check_devices(demands[0].what, str(op), needed, devices)

@@ -12,7 +12,7 @@ from costmodel.host import host_mesh, transfer_s
 from costmodel.layout import REPLICATE, Layout, axes_with, chunk_size, local_elements, local_shape
 from costmodel.memory import OPTIMIZERS, Memory
 from costmodel.mesh import Mesh
-from planner import kinds
+from planner import expert_pricing, kinds
 from planner.graph import Graph, Op
 from planner.kernels import arithmetic_s, passes
 from planner.retention import Retention
@@ -129,6 +129,12 @@ def _price(role: Role, strategy: Strategy, mesh: Mesh, optimizer: str) -> Cost:
         return Cost(optimizer_s=device.step_s * (op.kind == kinds.LOSS), memory=memory)
     if op.is_view:
         return Cost()
+
+    if op.kind == kinds.EXPERTS:
+        forward_s, backward_s, inside = expert_pricing.work(op, strategy, mesh, role.backward)
+        calls = runs * tuple(expert_pricing.all_to_alls(op, strategy, mesh, role.backward))
+        memory = Memory(activation_bytes=inside + sizes[-1] * role.charged_outputs[0])
+        return Cost(runs * forward_s, runs * backward_s, 0.0, calls, memory)
 
     factors, count = factors_of(op), len(op.inputs)
     rule, share = factors.rule, work_share(factors, strategy, mesh)

@@ -11,6 +11,7 @@ from planner.graph import Graph, Op, Use, Value
 from planner.pins import Demands, satisfies
 from planner.pricing import roles
 from planner.retention import Leg, Retention
+from planner.routing import routed_axes
 from planner.rules import factors_of
 from planner.schedule import Way
 from planner.strategies import WHOLE, Option, Strategy, strategies
@@ -53,6 +54,8 @@ class Setting:
     ) -> tuple[Strategy, ...]:
         by_axis = by_axis or [self.parts.options[op]] * len(mesh.shape)
         found = strategies(factors_of(op), tuple(map(tuple, by_axis)), mesh.shape)
+        if not self.alltoall and factors_of(op).rule.routes:
+            found = tuple(item for item in found if not routed_axes(item))
         if op in demands:
             return tuple(item for item in found if satisfies(op, item, demands[op], mesh.shape))
         return found

@@ -13,7 +13,8 @@ from planner.forms import Forms
 from planner.graph import Op
 from planner.pins import Demands, demands_in, serves_pin
 from planner.problem import Statement
-from planner.strategies import WHOLE, Option, Strategy
+from planner.rules import factors_of
+from planner.strategies import WHOLE, Option, Strategy, routed_options
 from planner.styles import divides_batch, style_options
 from planner.subdimensions import spread
 
@@ -135,6 +136,7 @@ class Automatic(Space):
         def by_axis(op: Op) -> list[list[Option]]:
             used = {WHOLE, *for_pins[op], *parts.batch[op], *parts.heads[op]}
             used.update(option for picks in chosen for option in picks[op].options)
+            used.update(routed_options(factors_of(op), used))
             return [[option for option in options[op] if option in used]] * axes
 
         return by_axis

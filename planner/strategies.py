@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,11 +11,21 @@ from planner.rules.factors import DEALT, Dims, Factors
 
 
 class Option(NamedTuple):
-    """What one axis does: split a factor from `outer` on, pass Partial operands on, or nothing."""
+    """What one axis does: split a factor from `outer` on, pass Partial operands on, or nothing.
+
+    If `routed`, it splits the second of the rule's `routes` too, from that sub-dimension on.
+    """
 
     factor: str = ""
     outer: int = 1
     partial: tuple[int, ...] = ()
+    routed: tuple[str, int] | tuple[()] = ()
+
+    @property
+    def splits(self) -> tuple[tuple[str, int], ...]:
+        """Each factor that it splits, and from where."""
+        own = ((self.factor, self.outer),) if self.factor else ()
+        return (*own, self.routed) if self.routed else own
 
 
 WHOLE = Option()
@@ -30,7 +40,28 @@ class Strategy:
     outputs: tuple[Layout, ...]
 
     def axes_splitting(self, factors: Sequence[str]) -> tuple[int, ...]:
-        return tuple(axis for axis, option in enumerate(self.options) if option.factor in factors)
+        return tuple(
+            axis
+            for axis, option in enumerate(self.options)
+            if option.factor in factors or (option.routed and option.routed[0] in factors)
+        )
+
+    def along(self, factor: str) -> Layout:
+        """The layout of a vector along a factor."""
+        return _along(self.options, factor)
+
+
+def _along(options: Sequence[Option], factor: str) -> Layout:
+    outers = (dict(option.splits).get(factor) for option in options)
+    return tuple(Placement(0, outer) if outer else REPLICATE for outer in outers)
+
+
+def routed_options(factors: Factors, options: Iterable[Option]) -> list[Option]:
+    """Those of these that split rows which can travel, now with their experts split too."""
+    rows, experts = factors.rule.routes or ("", "")
+    if experts not in factors.splittable:
+        return []
+    return [option._replace(routed=(experts, 1)) for option in options if option.factor == rows]
 
 
 def partial_options(factors: Factors) -> list[Option]:
@@ -46,6 +77,8 @@ def placements(factors: Factors, option: Option) -> tuple[Placement, ...]:
     def place(dims: Dims, is_partial: bool) -> Placement:
         if found := factors.locate(dims, option.factor):
             return Placement(found[0], found[1] * option.outer)
+        if option.routed and (found := factors.locate(dims, option.routed[0])):
+            return Placement(found[0], found[1] * option.routed[1])
         return PARTIAL if is_partial else REPLICATE
 
     operands = (
@@ -68,6 +101,9 @@ def strategy(factors: Factors, options: tuple[Option, ...], mesh: Shape) -> Stra
     if not is_valid(sizes, layout, mesh) or not _may_deal(factors, options, mesh):
         return None
     for option, parts in zip(options, mesh, strict=True):
+        routed = option.routed
+        if routed and not is_valid((factors.sizes[routed[0]],), _along(options, routed[0]), mesh):
+            return None
         if option != WHOLE and parts == 1:
             return None
         uneven = option.factor and factors.sizes[option.factor] % parts
@@ -97,12 +133,15 @@ def strategies(
 
 
 def _nest(options: tuple[Option, ...], mesh: Shape) -> tuple[Option, ...]:
-    taken: dict[Option, int] = {}
+    taken: dict[tuple[str, int], int] = {}
     nested = []
     for option, parts in zip(options, mesh, strict=True):
-        before = taken.get(option, 1) if option.factor else 1
-        taken[option] = before * parts
-        nested.append(option if before == 1 else Option(option.factor, option.outer * before))
+        before = taken.get(option[:2], 1) if option.factor else 1
+        taken[option[:2]] = before * parts
+        if routed := option.routed:
+            option = option._replace(routed=(routed[0], routed[1] * taken.get(routed, 1)))
+            taken[routed] = taken.get(routed, 1) * parts
+        nested.append(option if before == 1 else option._replace(outer=option.outer * before))
     return tuple(nested)
 
 
@@ -119,6 +158,10 @@ def strategy_with(factors: Factors, layouts: Sequence[Layout], mesh: Shape) -> S
             for dims, held in zip(tensors, wanted, strict=True)
             if 0 <= held.dim < len(dims) and (option := option_at(factors, dims, held))
         ]
+        if routes := factors.rule.routes:
+            inner = [option[:2] for option in candidates if option.factor == routes[1]]
+            rows = routed_options(factors, candidates)
+            candidates += [option._replace(routed=each) for option in rows for each in inner]
         match = next((item for item in candidates if placements(factors, item) == wanted), None)
         if match is None:
             return None

@@ -20,7 +20,8 @@ def divides_batch(graph: Graph, micro_batches: int, style: tuple[str, ...], mesh
 
 def style_options(parts: Subdimensions, op: Op, word: str, size: int) -> tuple[Option, ...]:
     """What an op may do on an axis of this style: the first of the style's wishes that it can."""
-    possible = [o for o in parts.options[op] if strategy(factors_of(op), (o,), (size,))]
+    plain = [option for option in parts.options[op] if not option.routed]
+    possible = [option for option in plain if strategy(factors_of(op), (option,), (size,))]
     batch = [option for option in possible if option in parts.batch[op]]
     unsplit = [option for option in possible if not option.factor]
     stays = any(

@@ -6,11 +6,11 @@ from collections.abc import Hashable, Iterable
 
 from costmodel.layout import Placement
 from planner.graph import Graph, Op, Value
-from planner.kinds import INPUT
+from planner.kinds import EXPERT, INPUT
 from planner.rules import factors_of
 from planner.rules.attention import ATTENTION, QUERY_HEADS
 from planner.rules.factors import DEALT, Factors
-from planner.strategies import WHOLE, Option, option_at, partial_options, placements
+from planner.strategies import WHOLE, Option, option_at, partial_options, placements, routed_options
 
 Marks = dict[Op, frozenset[Option]]
 # An option, and the shards that it makes, by position among the op's operands and then results.
@@ -78,7 +78,16 @@ def _options(op: Op, cuts: Iterable[Option], partial: Iterable[bool]) -> tuple[O
     splits.update(map(Option, factors.splittable))
     sums = [o for o in partial_options(factors) if any(may_be[at] for at in o.partial)]
     is_float = not op.outputs or all(x.dtype.is_floating_point for x in op.inputs + op.outputs)
+    splits.update(routed_options(factors, splits))
     return WHOLE, *sorted(splits), *(sums if is_float else ())
+
+
+def _splits_stack(op: Op, option: Option) -> bool:
+    """Whether a product has a matrix of its own for each index of this factor."""
+    factors = factors_of(op)
+    if factors.rule.routes:
+        return option.factor == factors.rule.routes[1]
+    return factors.rule.is_product and all(x.is_shard for x in placements(factors, option))
 
 
 def batch_rows(graph: Graph) -> int | None:
@@ -126,7 +135,8 @@ class Subdimensions:
         seeds, weights = [], self.graph.weights
         for op in self.graph.ops:
             if len(op.inputs) > 1 and weights.isdisjoint(op.inputs[:2]) and factors_of(op).flops:
-                factors = factors_of(op)
+                if (factors := factors_of(op)).rule.routes:  # its second operand is only indices
+                    continue
                 tensors = (*factors.operands[:2], factors.results[0])
                 seeds += [
                     (op, option)
@@ -188,9 +198,10 @@ class Subdimensions:
         begins: dict[tuple[str, int], Option] = {}  # for an axis nested in an earlier one
         words = []
         for option, parts in zip(options, mesh, strict=True):
+            routed, option = option.routed, option._replace(routed=())
             base = option if option in self.options[op] else begins.get(option[:2], option)
             begins[option.factor, option.outer * parts] = base
-            words.append(self._label(op, base))
+            words.append(self._label(op, base) + f"+{EXPERT}" * bool(routed))
         return tuple(words)
 
     def _label(self, op: Op, option: Option) -> str:
@@ -201,6 +212,8 @@ class Subdimensions:
                 return word
         summed = option.factor in factors_of(op).summed
         if self.splits_weight(op, option):
+            if _splits_stack(op, option):
+                return EXPERT
             return "row" if summed else "column"
         held = placements(factors_of(op), option)
         return "sum" if summed else f"dim {next(p.dim for p in reversed(held) if p.is_shard)}"

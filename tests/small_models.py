@@ -20,10 +20,18 @@ TRANSFORMERS = {
 }
 
 
+_ROUTED = {**_TEXT, "num_key_value_heads": 2, "head_dim": 8, "num_experts_per_tok": 2}
+MIXTURES = {
+    "mixtral": {**_ROUTED, "num_local_experts": 4},
+    "qwen3_moe": {**_ROUTED, "num_experts": 8, "moe_intermediate_size": 16},
+    "gpt_oss": {**_ROUTED, "num_local_experts": 4},
+}
+
+
 def transformer(kind, dropout=0.0, **changes):
     import transformers
 
-    auto_class, sizes = TRANSFORMERS[kind]
+    auto_class, sizes = TRANSFORMERS.get(kind) or ("AutoModelForCausalLM", MIXTURES[kind])
     config = transformers.AutoConfig.for_model(kind, **sizes | changes, use_cache=False)
     for key, value in config.to_dict().items():
         if "drop" in key and isinstance(value, float):

@@ -26,6 +26,7 @@ _IN_NARROW = _names(
     "einsum tensordot conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
     "convolution scaled_dot_product_attention multi_head_attention_forward prelu grouped_mm",
     "_grouped_mm lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell",
+    "grouped_mm_fallback",
 )
 _IN_WIDE = _names(
     "acos asin cosh sinh tan erfinv exp expm1 log log2 log10 log1p reciprocal rsqrt pow __pow__",

@@ -14,6 +14,7 @@ from costmodel.layout import Shape
 from planner.capture import frozen
 from planner.capture.batch import Batch
 from planner.capture.convert import convert
+from planner.capture.experts import fuse_experts
 from planner.capture.export import Purpose, Subject, Trace, export, refuse_what_capture_drops
 from planner.capture.masks import MaskReader, Pattern, simplify_attention
 from planner.capture.slots import Slot, tensor_slots
@@ -55,7 +56,9 @@ class _Entry:
 
     def _sized(self, shapes: tuple[Shape, ...]) -> Sized | None:
         bindings = self.trace.bind(shapes)
-        return None if bindings is None else Sized(self.trace, convert(self.trace, bindings))
+        if bindings is None:
+            return None
+        return Sized(self.trace, fuse_experts(convert(self.trace, bindings)))
 
     def changes(
         self, subject: Subject, slots: dict[str, Slot], attributes: frozen.Snapshot

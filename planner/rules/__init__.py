@@ -13,6 +13,7 @@ from planner.rules import (  # noqa: F401 (importing a family registers its rule
     attention,
     convolution,
     embeddings,
+    experts,
     indexing,
     losses,
     norms,

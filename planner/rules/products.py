@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from planner.graph import Op
+from planner.rules.grouped import ALIGNMENT_BYTES
 from planner.rules.rule import Rule, Site, positions, rule, spec, trailing, words
-
-_GROUPED_ALIGNMENT_BYTES = 16  # of the rows that torch's grouped kernel takes
 
 _PLAIN = {
     "mm": "m k, k n -> m n",
@@ -102,7 +101,7 @@ def grouped(op: Op) -> Rule | None:
     if [value.rank for value in op.inputs] != [2, 3, 1]:
         return None
     count, (experts, depth, width) = op.output.shape[0], op.inputs[1].shape
-    unit = _GROUPED_ALIGNMENT_BYTES // op.inputs[0].dtype.itemsize * (op.kind == "_grouped_mm")
+    unit = ALIGNMENT_BYTES // op.inputs[0].dtype.itemsize * (op.kind == "_grouped_mm")
     k, n = ("(k unit_k)", "(n unit_n)") if unit else ("k", "n")
     name = next(iter(op.args))
 

@@ -1,5 +1,6 @@
 """What a rule may say about an op, and the table of rules."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from costmodel.layout import Shape
+from planner.kinds import EXPERT_IMBALANCE
 from planner.ops import Op, values_in
 
 
@@ -35,6 +37,27 @@ class IndexRange(NamedTuple):
     ignored: int | None = None
 
 
+class Routing(NamedTuple):
+    """Experts in `parts` slices of up to `width`, of which this device has one, of `here`.
+
+    It sends rows to `peers` devices, itself included. Among all their experts, by peer, an expert's
+    place is its slot; one that no peer has comes after them all. No `slots` means its own number.
+    """
+
+    here: int
+    peers: int = 1
+    parts: int = 1
+    width: int = 0
+    share: float = 1.0  # of all experts, that the fullest device has
+    slots: tuple[int, ...] = ()
+
+    def assumed_rows(self, each: int) -> int:
+        """How many the busiest device is taken to get, if every peer starts with so many."""
+        if self.parts == 1:
+            return each
+        return math.ceil(each * self.peers * min(1.0, EXPERT_IMBALANCE * self.share))
+
+
 class Site(Protocol):
     """One device's share of an op, as a local function sees it."""
 
@@ -58,6 +81,11 @@ class Site(Protocol):
 
     def exchange(self, exchange: Exchange, statistics: torch.Tensor) -> torch.Tensor:
         """The sum over the devices, or their stack along a new first dimension."""
+
+    def routing(self, factor: str) -> Routing: ...
+
+    def all_to_all(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        """Among the peers, with so many rows for each and from each."""
 
 
 Local = Callable[[Site, dict[str, Any]], Any]
@@ -88,6 +116,8 @@ class Rule:
     backward_flops: float | None = None  # by default as many again for each operand's gradient
     looks_up: bool = False  # reads only some rows of its first operand
     saved_bytes: int | None = None  # set where it saves its operands, its results and this much
+    # One axis may split both these factors. Rows of the first then travel along the second.
+    routes: tuple[str, str] | None = None
 
 
 RuleMaker = Callable[[Op], Rule | None]

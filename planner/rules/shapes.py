@@ -118,7 +118,15 @@ def triangle(op: Op) -> Rule:
 
 @rule("repeat_interleave")
 def repeat_interleave(op: Op) -> Rule | None:
-    return None if op.arg("dim") is None or len(op.inputs) > 1 else along(op, [op.arg("dim")])
+    rank = op.output.rank
+    if len(op.inputs) > 1 or op.inputs[0].rank != rank or "self" not in op.args:
+        return None
+    dim, repeated = (op.arg("dim") or 0) % rank, dims(rank)
+    if op.arg("output_size") is not None or not op.output.elements:
+        return along(op, [dim])
+    repeated[dim] = f"(d{dim} copy)"
+    text = f"{words(dims(rank))} -> {words(repeated)}"
+    return Rule(text, whole="copy", sizes={"copy": op.arg("repeats")})
 
 
 @rule("pad constant_pad_nd")

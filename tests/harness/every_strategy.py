@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from costmodel.cluster_file import load_cluster
+from costmodel.collectives import ALL_TO_ALL
 from costmodel.layout import REPLICATE
 from costmodel.mesh import Mesh
 from executor.calls import Call, Run
@@ -25,7 +26,7 @@ from planner.graph import Autograd, Graph, Op, Value, map_leaves, result_tensors
 from planner.rules import factors_of
 from planner.schedule import Schedule
 from planner.setting import Assignment, Setting
-from planner.strategies import WHOLE, Option, Strategy, partial_options, strategies
+from planner.strategies import WHOLE, Option, Strategy, partial_options, routed_options, strategies
 
 
 def _overload(name):
@@ -49,6 +50,7 @@ def strategies_of(op, mesh):
         size = factors.sizes[factor]
         outer = [outer for outer in (3, 2) if size % (2 * outer) == 0][:1]
         options += [Option(factor, each) for each in (1, *outer)]
+    options += routed_options(factors, options)
     if all(value.dtype.is_floating_point for value in (*op.inputs, *op.outputs)):
         options += partial_options(factors)
     return strategies(factors, (tuple(options),) * len(mesh), mesh)
@@ -181,13 +183,16 @@ def _run_one(op, strategy, graph, program, operands, seeds, shuffler):
         sent.append(tensor.nbytes)
         original(tensor, group=group)
 
-    with mock.patch.object(dist, "all_reduce", all_reduce):
+    swap = mock.Mock(side_effect=lambda *a, call=dist.all_to_all_single, **k: call(*a, **k))
+    with mock.patch.multiple(dist, all_reduce=all_reduce, all_to_all_single=swap):
         results = Call(op, program, Schedule.of(graph, program), grid, False).outputs(run, leaves)
         if run.faults.failure:
             raise run.faults.failure
         local_seeds = {i: mine(x, transposed(strategy.outputs[i])) for i, x in seeds.items()}
         gradients = _gradients(results, local_seeds, leaves)
     assert not any(run.faults.bad_indices.values()), "a good index was taken for a bad one"
+    exchanges = program.by_name[op.name].exchanges
+    assert swap.call_count == sum(call.kind == ALL_TO_ALL for call in exchanges)
     if dist.get_rank() == 0:  # it has the largest share, which is the one that is priced
-        assert sorted(sent) == sorted(call.bytes for call in program.by_name[op.name].exchanges)
+        assert sorted(sent) == sorted(call.bytes for call in exchanges if call.kind != ALL_TO_ALL)
     return [*map(_array, results), *gradients]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-import transformers.integrations.moe  # noqa: F401 (it defines a grouped matmul)
 from torch import nn
 
+from harness import mixtures
 from harness.every_strategy import call_whole
 from planner import kinds, torch_internals
 from planner.capture.batch import read_batch
@@ -56,6 +56,7 @@ def _makers(generator):
 
 def _evaluate(code, makers):
     scope = {"torch": torch, "F": F, "aten": aten, "inf": math.inf, "__name__": "case"}
+    scope["mixtures"] = mixtures
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return result_tensors(eval(code, scope | makers))

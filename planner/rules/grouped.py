@@ -1,0 +1,163 @@
+"""The two kernels of a mixture of experts: a product by runs of rows, and a change of their order.
+
+Each is one node of the autograd graph whatever its rows number, so that a device with none takes
+part in the same backward as the others.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from planner import torch_internals
+
+Transform = Callable[[torch.Tensor], torch.Tensor]
+
+ALIGNMENT_BYTES = 16  # of the rows that torch's grouped kernel takes
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    return not tensor.is_meta and not torch_internals.is_fake(tensor)
+
+
+class Runs:
+    """Rows sorted by expert: whose each is, and where each expert's end."""
+
+    def __init__(self, owners: torch.Tensor, experts: int) -> None:
+        self.owners, self._experts = owners, experts
+        self.ends = run_ends(owners, experts)
+
+    @functools.cached_property
+    def slices(self) -> list[slice]:
+        """Reading them makes the host wait for the device."""
+        if has_values(self.ends):
+            ends = self.ends.tolist()
+        else:
+            ends = [len(self.owners) * (1 + at) // self._experts for at in range(self._experts)]
+        return list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
+
+
+def run_ends(keys: torch.Tensor, count: int) -> torch.Tensor:
+    """For sorted keys, how many are at most 0, 1, and so on."""
+    each = torch.arange(count, dtype=keys.dtype, device=keys.device)
+    return torch.searchsorted(keys, each, right=True, out_int32=True)
+
+
+def is_one_kernel(device_kind: str, dtype: torch.dtype, depth: int, width: int) -> bool:
+    """Otherwise each expert's product is a kernel of its own."""
+    unit = ALIGNMENT_BYTES // dtype.itemsize
+    return device_kind == "cuda" and dtype == torch.bfloat16 and depth % unit == width % unit == 0
+
+
+def _is_fused(rows: torch.Tensor, stack: torch.Tensor) -> bool:
+    if not len(rows) or not is_one_kernel(rows.device.type, rows.dtype, *stack.shape[1:]):
+        return False
+    return not rows.is_cuda or torch.cuda.get_device_capability(rows.device) >= (8, 0)
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """A gathered weight may lie anywhere in the buffer that it came in."""
+    if tensor.is_contiguous() and not tensor.storage_offset() * tensor.itemsize % ALIGNMENT_BYTES:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _times(rows: torch.Tensor, stack: torch.Tensor, runs: Runs, transposed: bool) -> torch.Tensor:
+    if _is_fused(rows, stack):
+        stack = _aligned(stack)
+        return F.grouped_mm(_aligned(rows), stack.mT if transposed else stack, offs=runs.ends)
+    stack = stack.mT if transposed else stack
+    result = rows.new_empty(len(rows), stack.shape[2])
+    for expert, run in enumerate(() if rows.is_meta else runs.slices):
+        torch.mm(rows[run], stack[expert], out=result[run])
+    return result
+
+
+def _outer_sums(left: torch.Tensor, right: torch.Tensor, runs: Runs) -> torch.Tensor:
+    """For each expert, the sum over its rows of their outer products."""
+    result = left.new_empty(0, left.shape[1], right.shape[1])
+    if _is_fused(left, result):
+        return F.grouped_mm(_aligned(left).mT, _aligned(right), offs=runs.ends)
+    result = left.new_empty(len(runs.ends), *result.shape[1:])
+    for expert, run in enumerate(() if left.is_meta else runs.slices):
+        torch.mm(left[run].mT, right[run], out=result[expert])
+    return result
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: torch.Tensor, stack: torch.Tensor, runs: Runs, transposed: bool
+    ) -> torch.Tensor:
+        ctx.runs, ctx.transposed = runs, transposed
+        for_rows, for_stack = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(rows if for_stack else None, stack if for_rows else None)
+        return _times(rows, stack, runs, transposed)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (rows, stack), runs, transposed = ctx.saved_tensors, ctx.runs, ctx.transposed
+        pair = (gradient, rows) if transposed else (rows, gradient)
+        return (
+            None if stack is None else _times(gradient, stack, runs, not transposed),
+            None if rows is None else _outer_sums(*pair, runs),
+            None,
+            None,
+        )
+
+
+def product(rows: torch.Tensor, stack: torch.Tensor, runs: Runs, transposed: bool) -> torch.Tensor:
+    """Each row times its expert's matrix."""
+    result: torch.Tensor = _Product.apply(rows, stack, runs, transposed)
+    return result
+
+
+class _Linear(torch.autograd.Function):
+    """A linear map, whose backward is its transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, there: Transform, back: Transform) -> torch.Tensor:
+        ctx.back = back
+        return there(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return ctx.back(gradient), None, None
+
+
+def linear_map(tensor: torch.Tensor, there: Transform, back: Transform) -> torch.Tensor:
+    result: torch.Tensor = _Linear.apply(tensor, there, back)
+    return result
+
+
+class Shuffle:
+    """Repeats each row `copies` times, puts them in `order`, and keeps the first `kept`.
+
+    Both directions only gather. Autograd's own transpose adds atomically on a GPU, so replicas
+    would round differently, and could then disagree about a later layer's routing.
+    """
+
+    def __init__(self, order: torch.Tensor, kept: int, copies: int = 1) -> None:
+        positions = torch.arange(len(order), device=order.device)
+        self._sources = order[:kept] // copies if copies > 1 else order[:kept]
+        self._places = torch.empty_like(order).scatter_(0, order, positions)
+        self._copies, self._drops = copies, kept < len(order)
+        if self._drops:
+            self._places.clamp_(max=kept)
+
+    def spread(self, rows: torch.Tensor) -> torch.Tensor:
+        return linear_map(rows, self._spread, self._collect)
+
+    def collect(self, rows: torch.Tensor) -> torch.Tensor:
+        """The transpose of `spread`: back in the first order, with the copies summed."""
+        return linear_map(rows, self._collect, self._spread)
+
+    def _spread(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.index_select(0, self._sources)
+
+    def _collect(self, rows: torch.Tensor) -> torch.Tensor:
+        rows = (F.pad(rows, (0, 0, 0, 1)) if self._drops else rows).index_select(0, self._places)
+        return rows.unflatten(0, (-1, self._copies)).sum(1) if self._copies > 1 else rows

@@ -1,4 +1,4 @@
-"""A cluster cut into stages of consecutive ranks, and the time of a step that flows through them."""
+"""A cluster cut into stages of consecutive ranks, and the time of a step through them."""
 
 import functools
 import math
@@ -7,10 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from costmodel.cluster import Cluster
-from costmodel.collectives import ALL_REDUCE, collective_rate
-from costmodel.mesh import Mesh
-
-SEND = "send"
+from costmodel.collectives import ALL_REDUCE, SEND, Rate, call_rate
 
 
 class Backlog(NamedTuple):
@@ -42,19 +39,18 @@ class Pipeline:
             return Backlog(self.stages - stage, 1)
         return Backlog(micro_batches, micro_batches)
 
-    def send_rate(self, stage: int) -> tuple[float, float]:
-        """The latency and the seconds per byte, between a rank of this stage and of the next."""
-        return collective_rate(self._peers(stage, stage + 1, 2), SEND, (0,))
+    def send_rate(self, stage: int) -> Rate:
+        """Between a rank of this stage and its peer in the next."""
+        return self._rate(SEND, (stage, stage + 1))
 
-    def sum_rate(self, stages: Sequence[int]) -> tuple[float, float]:
-        """The same for an all-reduce among one rank of each of these stages."""
-        return collective_rate(self._peers(stages[0], stages[-1], len(stages)), ALL_REDUCE, (0,))
+    def sum_rate(self, stages: Sequence[int]) -> Rate:
+        """Of an all-reduce among one rank of each of these stages."""
+        return self._rate(ALL_REDUCE, stages)
 
-    def _peers(self, first: int, last: int, count: int) -> Mesh:
+    def _rate(self, kind: str, stages: Sequence[int]) -> Rate:
         size, per_node = self.stage_cluster.devices, self.cluster.devices_per_node
-        is_apart = first * size // per_node != ((last + 1) * size - 1) // per_node
-        nodes, per_node = (count, 1) if is_apart else (1, count)
-        return Mesh(replace(self.cluster, nodes=nodes, devices_per_node=per_node), (count,))
+        is_apart = stages[0] * size // per_node != ((stages[-1] + 1) * size - 1) // per_node
+        return call_rate(self.cluster, kind, len(stages), len(stages) if is_apart else 1)
 
 
 def step_time_s(turns_s: Sequence[float], finals_s: Sequence[float], micro_batches: int) -> float:

@@ -29,6 +29,11 @@ class Abridged:
     graph: Graph
     stand_ins: Mapping[str, tuple[str, int]]  # for each op left out: its twin's name, and its copy
     counts: Mapping[str, int]  # for each op that stands for several
+    whole: Graph
+
+    @staticmethod
+    def in_full(graph: Graph) -> "Abridged":
+        return Abridged(graph, {}, {}, graph)
 
     def copies(self, graph: Graph) -> dict[Op, int]:
         """For how many ops each stands, in this graph or in its rewrite for micro-batches."""
@@ -77,9 +82,10 @@ def abridge(graph: Graph, demands: Demands) -> Abridged:
         args = map_leaves(lambda value: replaced.get(value, value), dict(op.args), Value)
         return dataclasses.replace(op, args=args)
 
-    if stand_ins:
-        graph = Graph([rewired(op) for op in graph.ops if op.name not in stand_ins])
-    return Abridged(graph, stand_ins, counts)
+    if not stand_ins:
+        return Abridged.in_full(graph)
+    short = Graph([rewired(op) for op in graph.ops if op.name not in stand_ins])
+    return Abridged(short, stand_ins, counts, graph)
 
 
 def _runs(graph: Graph, demands: Demands) -> Iterator[Sequence[list[Op]]]:

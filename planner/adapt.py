@@ -140,9 +140,7 @@ def adapt(
         if len(uses) > 1:
             assignment.shared[value] = _shared_layout(setting, assignment, program, value)
     _copy_savings(graph, program, assignment)
-    return assemble(
-        setting, assignment, program.peaks if same_graph and not program.stages else None
-    )
+    return assemble(setting, assignment, program.peaks if same_graph else None)
 
 
 def _copy_savings(graph: Graph, program: Program, assignment: Assignment) -> None:

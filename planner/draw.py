@@ -12,7 +12,7 @@ from planner.forms import Forms
 from planner.kinds import PARAMETER
 from planner.peak import peaks
 from planner.pins import Demands, demands_in
-from planner.placement import place, placed_ops
+from planner.placement import anchors, place, placed_ops
 from planner.plan import ACCUMULATED, AGAIN, KEPT, Program
 from planner.savings import Saving, can_recompute
 from planner.schedule import Schedule, carried
@@ -51,7 +51,8 @@ def _in_stages(
 ) -> Program:
     """Any op may begin a stage, however much must then be sent."""
     graph, ops = setting.graph, placed_ops(setting.graph)
-    cuts = set(generator.sample(range(1, len(ops)), pipeline.stages - 1))
+    chosen = sorted(generator.sample(anchors(graph, pipeline.stages), pipeline.stages))
+    cuts = {generator.randint(before + 1, after) for before, after in itertools.pairwise(chosen)}
     numbers = itertools.accumulate(int(at in cuts) for at in range(len(ops)))
     planned = {op.name: (stage,) for op, stage in zip(ops, numbers, strict=True)}
     placement, programs = place(graph, pipeline.stages, planned), []

@@ -4,7 +4,7 @@ The search works on the abridged graph, where only a landing can be played, and 
 is interpolated. A program is always played and priced on the whole graph.
 """
 
-import dataclasses
+import abc
 import functools
 import math
 from collections.abc import Mapping
@@ -13,16 +13,15 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.abridging import Twin
-from planner.assemble import assemble, paths
+from planner.assemble import paths
 from planner.graph import Op
 from planner.ladder import Ladder
 from planner.ledger import ALLOWANCE
 from planner.overlap import BUCKET, THERE, hidden_s
-from planner.peak import peaks
-from planner.plan import Peaks, Program
+from planner.plan import Program
 from planner.problem import Choices, Statement
-from planner.schedule import Schedule
 from planner.setting import Assignment, Setting
+from planner.trial import Trial
 
 _GUESSES = 3  # of the landing, from the totals; after those, the rest are bisected
 _WORTH_A_PLAY = 0.005  # of the step's time, for one more play of the whole graph
@@ -40,61 +39,76 @@ class Rank(NamedTuple):
         return Rank(is_too_large, peak_bytes if is_too_large else time_s)
 
 
-class _Trial:
-    """One choice of strategies on one graph, at any rung."""
+class Candidate(abc.ABC):
+    """One choice of strategies with its fastest savings that fit, or else with its smallest."""
 
-    def __init__(
-        self,
-        ladder: Ladder,
-        setting: Setting,
-        assignment: Assignment,
-        twins: Mapping[Op, Twin],
-        copies: Mapping[Op, int],
-    ) -> None:
-        self._ladder, self._setting, self._assignment = ladder, setting, assignment
-        self._twins, self._copies, self._paths = twins, copies, paths(setting, assignment)
-        self._at = functools.cache(self._assigned)
-        self.peaks, self.program = functools.cache(self._peaks), functools.cache(self._program)
-        self.moments = functools.cache(self._moments)
-
-    def peak_bytes(self, rung: int) -> int:
-        return int(self.moments(rung).max())
-
-    def _assigned(self, rung: int) -> tuple[Assignment, Schedule]:
-        assignment, graph = dataclasses.replace(self._assignment), self._setting.graph
-        self._ladder.apply(rung, graph, self._twins, assignment, self._paths)
-        return assignment, Schedule(graph, self._paths, assignment.recomputed, assignment.holds)
-
-    def _peaks(self, rung: int) -> Peaks:
-        return peaks(self._setting, *self._at(rung), self._copies)
-
-    def _moments(self, rung: int) -> np.ndarray:
-        found = self.peaks(rung)
-        every = *found.forward, *found.backward, found.gradients, found.optimizer
-        return np.array(list(map(sum, every)))
-
-    def _program(self, rung: int) -> Program:
-        assignment, schedule = self._at(rung)
-        return assemble(self._setting, assignment, self.peaks(rung), schedule)
-
-
-class Fitted:
-    """One choice of strategies at its fastest rung that fits, or else at its smallest."""
+    peak_bytes: int
+    fits: bool
+    is_rich: bool  # it fits with no saving at all
+    error_bytes: float  # what the peak has beyond the totals
 
     def __init__(
         self, statement: Statement, choices: Choices, prices: np.ndarray, limit_bytes: int
     ) -> None:
         self.form, self.assignment = statement.form, statement.assignment(choices)
-        self._ladder = ladder = Ladder(statement, choices, prices)
-        self._limit_bytes, form = limit_bytes, self.form
+        self.pipeline, self._limit_bytes = statement.pipeline, limit_bytes
+        self._ladder, form = Ladder(statement, choices, prices), self.form
         twins = {op: Twin(op, 0) for op in form.graph.ops}
-        self._trial = _Trial(ladder, form.setting, self.assignment, twins, form.copies)
+        self._trial = self._trial_of(form.setting, self.assignment, twins, form.copies)
+
+    @property
+    @abc.abstractmethod
+    def time_s(self) -> float: ...
+
+    @property
+    def even_s(self) -> float:
+        """Without what uneven stages add, which other strategies wouldn't change."""
+        return self.time_s
+
+    @property
+    def rank(self) -> Rank:
+        return Rank(not self.fits, self.time_s if self.fits else self.peak_bytes)
+
+    @abc.abstractmethod
+    def program(self, setting: Setting, twins: Mapping[Op, Twin]) -> Program:
+        """For the whole graph, which `setting` has."""
+
+    def _trial_of(
+        self,
+        setting: Setting,
+        assignment: Assignment,
+        twins: Mapping[Op, Twin],
+        copies: Mapping[Op, int] | None = None,
+    ) -> Trial:
+        steps = paths(setting, assignment)
+        return Trial(self._ladder, setting, assignment, steps, twins, copies=copies)
+
+    def _unfolded(self, setting: Setting, twins: Mapping[Op, Twin]) -> Assignment:
+        short, graph = self.assignment, setting.graph
+        whole = Assignment(short.mesh, {op: short.strategies[twins[op].op] for op in graph.ops})
+        for op in graph.ops:
+            for value, like in zip(op.outputs, twins[op].op.outputs, strict=True):
+                if wanted := whole.wanted(graph, value):
+                    ends = short.ends[like]
+                    whole.ends[value] = ends if ends.issuperset(wanted) else ends.union(wanted)
+                    if len(wanted) > 1 and like in short.shared:
+                        whole.shared[value] = short.shared[like]
+        return whole
+
+
+class Fitted(Candidate):
+    """In one stage."""
+
+    def __init__(
+        self, statement: Statement, choices: Choices, prices: np.ndarray, limit_bytes: int
+    ) -> None:
+        super().__init__(statement, choices, prices, limit_bytes)
+        ladder = self._ladder
         self._landing = self._highest_landing()
         self._rung = ladder.landings[self._landing]
         self.peak_bytes = self._trial.peak_bytes(self._rung)
         self.fits = self.peak_bytes <= limit_bytes
         self.is_rich = self.fits and self._landing == len(ladder.refunds)
-        # What the peak has beyond the totals.
         self.error_bytes = self.peak_bytes - (1 + ALLOWANCE) * ladder.counted_bytes[self._landing]
         self._refund_s = 0.0
         if self.fits and not self.is_rich:
@@ -106,15 +120,10 @@ class Fitted:
         copies = {op.name: count for op, count in self.form.copies.items()}
         return program.time_s + _time_of_copies(program, copies) - self._refund_s
 
-    @property
-    def rank(self) -> Rank:
-        return Rank(not self.fits, self.time_s if self.fits else self.peak_bytes)
-
     def program(self, setting: Setting, twins: Mapping[Op, Twin]) -> Program:
-        """For the whole graph, which `setting` has."""
         trial = self._trial
         if setting is not self.form.setting:
-            trial = _Trial(self._ladder, setting, self._unfolded(setting, twins), twins, {})
+            trial = self._trial_of(setting, self._unfolded(setting, twins), twins)
         rung, stride = self._rung, 1
         while rung and self.fits and trial.peak_bytes(rung) > self._limit_bytes:
             rung, stride = max(rung - stride, 0), 2 * stride
@@ -122,7 +131,7 @@ class Fitted:
             rung = self._climbed(trial)
         return trial.program(rung)
 
-    def _climbed(self, trial: _Trial) -> int:
+    def _climbed(self, trial: Trial) -> int:
         """Interpolation is cautious. Use the room that it left, while that is worth a play."""
         start, high = self._ladder.landings[self._landing : self._landing + 2]
         refund, members, low = self._ladder.refunds[self._landing], high - start, self._rung
@@ -166,18 +175,6 @@ class Fitted:
         share = (self._rung - low) / (high - low)
         self.peak_bytes = int((before + share * (after - before)).max())
         self._refund_s = float(share * self._ladder.refunds[self._landing].time_s)
-
-    def _unfolded(self, setting: Setting, twins: Mapping[Op, Twin]) -> Assignment:
-        short, graph = self.assignment, setting.graph
-        whole = Assignment(short.mesh, {op: short.strategies[twins[op].op] for op in graph.ops})
-        for op in graph.ops:
-            for value, like in zip(op.outputs, twins[op].op.outputs, strict=True):
-                if wanted := whole.wanted(graph, value):
-                    ends = short.ends[like]
-                    whole.ends[value] = ends if ends.issuperset(wanted) else ends.union(wanted)
-                    if len(wanted) > 1 and like in short.shared:
-                        whole.shared[value] = short.shared[like]
-        return whole
 
 
 def _time_of_copies(program: Program, copies: Mapping[str, int]) -> float:

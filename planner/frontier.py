@@ -2,7 +2,8 @@
 
 A cell is one mesh with one count of micro-batches. The one with the lowest bound is refined by a
 round of its relaxation, and once that has settled, its plans are made. All counts of a mesh share
-one statement, and a count is opened only when the one before it runs short of memory.
+one statement, and a count is opened only when the one before it runs short of memory. A
+pipeline goes the other way, from its highest count, which has the smallest bubble.
 """
 
 import heapq
@@ -12,7 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from costmodel.mesh import Mesh
-from planner.fitting import Fitted
+from planner.fitting import Candidate
+from planner.forms import MOST_IN_A_PIPELINE
 from planner.relaxation import Relaxation
 from planner.settling import Settler, leanest
 from planner.solver import Deadline
@@ -46,9 +48,10 @@ class Frontier:
     ) -> None:
         self._space, self._forms = space, space.pinned.forms
         self._limit_bytes, self._deadline, self._tell = limit_bytes, deadline, tell
-        self.best: Fitted | None = None
+        self.best: Candidate | None = None
+        self.best_in_one_stage: Candidate | None = None
         self.is_cut_short = False
-        self._hopes: dict[Fitted | None, float] = {}
+        self._hopes: dict[Candidate | None, float] = {}
         self._cells: list[_Cell] = []
         self._meshes: list[Mesh] = []  # that have any plan
         self._queue: list[tuple[float, int, Iterator[float]]] = []
@@ -58,18 +61,20 @@ class Frontier:
     def bound_s(self) -> float:
         return min((cell.bound_s for cell in self._cells), default=math.inf)
 
-    def offer(self, fitted: Fitted | None) -> None:
+    def offer(self, fitted: Candidate | None) -> None:
         if fitted:
-            misfit, size = fitted.rank
-            if self.best is None or (misfit, size * (1 + NOTICEABLE)) < self.best.rank:
-                self.best = fitted
+            self.best = _better(self.best, fitted)
+        if fitted and fitted.pipeline.stages == 1:
+            self.best_in_one_stage = _better(self.best_in_one_stage, fitted)
 
-    def search(self) -> Fitted | None:
+    def search(self) -> Candidate | None:
         """The fastest that fits, or else the smallest; None if the space has no plan."""
         for meshes in self._space.tiers():
             self.explore(meshes, self._forms.plain.count, counts_up=True)
             if self._meshes or self._fits():
                 break
+        if deeper := self._space.deeper():
+            self.explore(deeper, self._forms.plain.count, counts_up=True)
         if not self._fits():
             for settler in self._smallest():
                 self.offer(settler.smallest())
@@ -84,7 +89,8 @@ class Frontier:
 
     def explore(self, meshes: Sequence[Mesh], count: int, *, counts_up: bool) -> None:
         for mesh in meshes:
-            self._open(_Cell(mesh, count, self._floor_s(mesh), not counts_up), count)
+            first = self._counts(mesh)[-1] if counts_up and self._has_stages(mesh) else count
+            self._open(_Cell(mesh, first, self._floor_s(mesh, first), not counts_up), count)
         self._settled = 0
         while self._queue and self._goes_on():
             _, order, work = heapq.heappop(self._queue)
@@ -116,6 +122,10 @@ class Frontier:
 
     def _work(self, cell: _Cell, priced_count: int) -> Iterator[float]:
         """Does one piece at a time, and then yields the best time that the cell may still have."""
+        if not self._forms.splits(cell.count):
+            cell.bound_s = math.inf
+            self._follow(cell, 0.0)
+            return
         statement = self._space.statement(cell.mesh, priced_count)
         if statement is None:
             cell.bound_s = math.inf
@@ -130,7 +140,7 @@ class Frontier:
             cell.bound_s = max(cell.bound_s, bounding.bound_s)
             if bounding.free_bound_s < math.inf and cell.mesh not in self._meshes:
                 self._meshes.append(cell.mesh)
-            if bounding.lacks_memory:
+            if cell.bound_s < math.inf if self._has_stages(cell.mesh) else bounding.lacks_memory:
                 self._follow(cell, bounding.free_bound_s)
             yield cell.bound_s
 
@@ -150,24 +160,40 @@ class Frontier:
                 self._follow(cell, bounding.free_bound_s)
 
     def _follow(self, cell: _Cell, bound_s: float) -> None:
-        if not cell.is_followed:
-            cell.is_followed = True
-            if higher := [count for count in self._counts(cell.mesh) if count > cell.count]:
-                self._open(_Cell(cell.mesh, higher[0], bound_s, False), self._forms.plain.count)
+        """`bound_s` holds for higher counts."""
+        if cell.is_followed:
+            return
+        cell.is_followed, mesh = True, cell.mesh
+        counts = [count for count in self._counts(mesh) if count > cell.count]
+        if self._has_stages(mesh):
+            counts, bound_s = [n for n in self._counts(mesh)[::-1] if n < cell.count], 0.0
+        for count in counts[:1]:
+            bound_s = max(bound_s, self._floor_s(mesh, count))
+            self._open(_Cell(mesh, count, bound_s, False), self._forms.plain.count)
+
+    def _has_stages(self, mesh: Mesh) -> bool:
+        return self._space.pipeline(mesh).stages > 1
 
     def _counts(self, mesh: Mesh) -> list[int]:
-        return [count for count in self._forms.counts if self._space.allows(mesh, count)]
+        forms = self._forms
+        counts = forms.divisors(MOST_IN_A_PIPELINE) if self._has_stages(mesh) else forms.counts
+        return [count for count in counts if self._space.allows(mesh, count)]
 
-    def _floor_s(self, mesh: Mesh) -> float:
-        """One device's time, split perfectly."""
-        return self._forms.alone(mesh.cluster).time_s / mesh.cluster.devices
+    def _floor_s(self, mesh: Mesh, count: int) -> float:
+        """One device's time, split perfectly, with the bubble and the sends."""
+        pipeline, devices = self._space.pipeline(mesh), mesh.cluster.devices
+        alone, stages = self._forms.alone(pipeline.cluster), pipeline.stages
+        passes_s = max(alone.passes_s / devices, count * alone.launches_s)
+        rest_s = (alone.time_s - alone.passes_s) / devices
+        sends_s = self._forms.plain.least_sends_s(pipeline, count)
+        return (passes_s * (1 + (stages - 1) / count) + rest_s) / stages + sends_s
 
     def _smallest(self) -> Iterator[Settler]:
         """With micro-batches, gradients are held all along, so a single one may need less."""
         sizes: dict[tuple[Mesh, int], float] = {}
         for mesh in self._meshes:
             if statement := self._space.statement(mesh, self._forms.plain.count):
-                first, *others = self._counts(mesh)
+                first, *others = filter(self._forms.splits, self._counts(mesh))
                 for counts in [first], others[::-1]:
                     for count in counts:
                         if found := leanest(statement, count, self._deadline):
@@ -177,3 +203,8 @@ class Frontier:
         statements = filter(None, itertools.starmap(self._space.statement, cells))
         for statement in itertools.islice(statements, _MOST_SMALLEST):
             yield Settler(statement, self._limit_bytes, self._deadline)
+
+
+def _better(earlier: Candidate | None, later: Candidate) -> Candidate:
+    misfit, size = later.rank
+    return later if earlier is None or (misfit, size * (1 + NOTICEABLE)) < earlier.rank else earlier

@@ -8,7 +8,7 @@ group is one kind of region, one kind of weight, or one kind of activation's way
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import networkx as nx
@@ -39,6 +39,9 @@ class _Member(NamedTuple):
 
     group: Hashable
     leader: Op
+
+
+Decisions = dict[tuple[_Member, int], int]  # the richness of a member, in one of its copies
 
 
 class Ladder:
@@ -72,6 +75,34 @@ class Ladder:
         self.landings = [0, *itertools.accumulate(sizes[each.group] for each in self.refunds)]
         sizes_bytes = np.cumsum([self._foot_bytes, *(x.added_bytes for x in self.refunds)], axis=0)
         self.counted_bytes = sizes_bytes.max(axis=1)  # their peaks, as far as the totals can tell
+        self.refunded_bytes = np.cumsum([0, *(each.size_bytes for each in self.refunds)])
+
+    def corners(self, most: int, slight_s: float) -> list[int]:
+        """The landings between which time and bytes are most nearly a straight line."""
+        sizes, times_s = self.refunded_bytes, np.cumsum([0, *(x.time_s for x in self.refunds)])
+        found = sorted({0, len(self.refunds)})
+        while len(found) < most:
+            above_s = times_s - np.interp(sizes, sizes[found], times_s[found])
+            if above_s.max() <= slight_s:
+                break
+            bisect.insort(found, int(above_s.argmax()))
+        return found
+
+    def steps(self, members: Iterable[tuple[_Member, int]]) -> tuple[list[int], list[float]]:
+        """The foot and the rungs that change one of these, and their `refunded_bytes`."""
+        ranks: defaultdict[Hashable, set[int]] = defaultdict(set)
+        for member, copy in members:
+            ranks[member.group].add(self._rank(member, copy))
+        rungs, sizes = [0], [0.0]
+        for at, refund in enumerate(self.refunds):
+            own = sorted(ranks[refund.group])
+            rungs += [self.landings[at] + rank + 1 for rank in own]
+            sizes += np.linspace(*self.refunded_bytes[at : at + 2], len(own) + 1)[1:].tolist()
+        return rungs, sizes
+
+    def _rank(self, member: _Member, copy: int) -> int:
+        """How many of its group are refunded before it."""
+        return self._ahead[member] + max(self._form.copies[member.leader] - 1 - copy, 0)
 
     def apply(
         self,
@@ -80,8 +111,12 @@ class Ladder:
         twins: Mapping[Op, Twin],
         assignment: Assignment,
         paths: Mapping[Way, tuple[Step, ...]],
+        decisions: Decisions,
     ) -> None:
-        """Set what is recomputed and held in `graph`, whose ops have `twins` in the ladder's."""
+        """Set what is recomputed and held in `graph`, whose ops have `twins` in the ladder's.
+
+        What `decisions` has stays as it is, and the rest is added to it.
+        """
         form, done = self._form, bisect.bisect(self.landings, rung) - 1
         state = self._foot | {each.group: each.richness for each in self.refunds[:done]}
         partial, taken = self.refunds[done : done + 1], rung - self.landings[done]
@@ -89,23 +124,27 @@ class Ladder:
         def richness(member: _Member | None, copy: int) -> int:
             if member is None:
                 return len(form.savings) - 1
-            if taken and member.group == partial[0].group:
-                later = max(form.copies[member.leader] - 1 - copy, 0)
-                if self._ahead[member] + later < taken:
-                    return partial[0].richness
-            return state.get(member.group, KEEPING)
+            if (member, copy) not in decisions:
+                is_next = taken and member.group == partial[0].group
+                is_refunded = is_next and self._rank(member, copy) < taken
+                own = partial[0].richness if is_refunded else state.get(member.group, KEEPING)
+                decisions[member, copy] = own
+            return decisions[member, copy]
 
         schedules = {
-            op: form.savings[-1 - richness(self._regions.get(twin), copy)].schedule
-            for op, (twin, copy) in twins.items()
+            op: form.savings[-1 - richness(self._regions.get(twin.op), twin.copy)].schedule
+            for op in graph.ops
+            if (twin := twins.get(op))  # what a stage sends and receives has none
         }
-        assignment.recomputed = {op for op in graph.ops if twins[op].op in schedules[op].recomputed}
+        assignment.recomputed = {op for op, x in schedules.items() if twins[op].op in x.recomputed}
         assignment.holds = {}
         for way in paths:
             value = carried(way)
             producer = graph.producer[value]
-            twin, copy = twins[producer]
-            like = twin.outputs[producer.outputs.index(value)]
+            like, copy = value, twins[way.op].copy if isinstance(way, Use) else 0
+            if producer in twins:
+                twin, copy = twins[producer]
+                like = twin.outputs[producer.outputs.index(value)]
             key = Use(twins[way.op].op, way.position) if isinstance(way, Use) else like
             before, after = (
                 value.local_bytes(layout, assignment.mesh.shape)
@@ -114,8 +153,8 @@ class Ladder:
             member = self._ways.get(key)
             assignment.holds[way] = hold(
                 richness(member, copy) if member else KEEPING,
-                is_weight=like in form.graph.weights,
-                is_dropped=like in schedules[producer].dropped,
+                is_weight=value in graph.weights,
+                is_dropped=producer in twins and like in schedules[producer].dropped,
                 grows=after > before,
             )
 

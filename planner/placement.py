@@ -31,6 +31,32 @@ def placed_ops(graph: Graph) -> list[Op]:
     return found
 
 
+def anchors(graph: Graph, stages: int) -> list[int]:
+    """Where among the placed ops those are of which each stage gets one or more.
+
+    They take trained matrices, since torch's optimizers refuse a rank that has no parameter. If
+    there are too few of those for the stages, any weight will do, and then any op.
+    """
+    kinds_of = _anchors_by_kind(graph)
+    return next((found for found in kinds_of if len(found) >= stages), kinds_of[-1])
+
+
+def most_stages(graph: Graph) -> int:
+    """That all have something to train."""
+    return len(_anchors_by_kind(graph)[1])
+
+
+@functools.lru_cache(maxsize=8)
+def _anchors_by_kind(graph: Graph) -> list[list[int]]:
+    found: list[list[int]] = [[], [], [], []]
+    for at, op in enumerate(placed_ops(graph)):
+        weights = [value for value in op.inputs if value in graph.weights]
+        trained = [value.rank > 1 for value in weights if graph.gets_gradient(value)]
+        for positions, counts in zip(found, (any(trained), trained, weights, True), strict=True):
+            positions += [at] * bool(counts)
+    return found
+
+
 def place(graph: Graph, count: int, planned: Mapping[str, tuple[int, ...]]) -> Placement:
     """As `planned` has it, by name. A placed op that it lacks stays with the one before."""
     found: Placement = {}

@@ -127,6 +127,7 @@ class Bucket:
     parameters: tuple[str, ...]
     all_reduce: Collective
     background: bool = False  # it sets out when it is full, and not after backward
+    stage: int = 0
 
 
 Parts = tuple[int, ...]  # of a Memory; empty where nothing runs
@@ -166,9 +167,14 @@ class Stage:
     return_s: float  # of the gradients, to the stage before
     final_s: float  # once a step: weights that move once, the sums of gradients, the optimizer
     in_flight: int
-    memory: Memory  # at its peak
+    peaks: Peaks  # for those of the program's ops that it runs
+    sums: tuple[Collective, ...]  # with other stages, in `final_s`: the loss, then tied gradients
     sent: tuple[Sent, ...]
     calls: tuple[tuple[str, int], ...]  # by kind, in a step
+
+    @property
+    def memory(self) -> Memory:
+        return self.peaks.highest
 
     @property
     def turn_s(self) -> float:
@@ -186,7 +192,7 @@ class Program:
     # It also carries word of any rank's fault. Without it, the last bucket carries both.
     loss_reduction: Collective | None
     micro_batches: int = 1
-    peaks: Peaks | None = None  # left out of a program that was adapted to another batch
+    peaks: Peaks | None = None  # not with stages, nor once it is adapted to another batch
     rationale: Rationale = field(default_factory=Rationale, compare=False)
     overlap: float = 0.0  # the device's
     stages: tuple[Stage, ...] = ()  # none without a pipeline
@@ -265,6 +271,7 @@ class Baseline:
     step_time_s: float
     peak_memory_bytes: int
     fits: bool
+    stages: int = 1
 
 
 @dataclass(frozen=True, repr=False)

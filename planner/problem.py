@@ -9,6 +9,7 @@ import numpy as np
 
 from costmodel.layout import Layout, can_split
 from costmodel.mesh import Mesh
+from costmodel.pipeline import Pipeline
 from planner.folding import Folded, Need, Wire
 from planner.rules import factors_of
 from planner.schedule import Way
@@ -19,6 +20,7 @@ from planner.subdimensions import batch_rows
 from planner.tariffs import (
     BRIEF,
     END,
+    FOREGROUND,
     HOLDS,
     MOMENTS,
     TOTALS,
@@ -67,10 +69,14 @@ class Statement:
     """
 
     def __init__(
-        self, folded: Folded, mesh: Mesh, candidates: Sequence[tuple[Strategy, ...]]
+        self,
+        folded: Folded,
+        pipeline: Pipeline,
+        mesh: Mesh,
+        candidates: Sequence[tuple[Strategy, ...]],
     ) -> None:
         self.folded, self.mesh, self._candidates = folded, mesh, candidates
-        self.form, self.links = folded.form, list[Link]()
+        self.pipeline, self.form, self.links = pipeline, folded.form, list[Link]()
         self._sizes = list(map(len, candidates))
         self._layouts: list[tuple[Wire, frozenset[Layout], tuple[Layout, ...], int | None]] = []
         for wire in folded.wires:
@@ -144,7 +150,10 @@ class Statement:
         form, overlap = self.form, self.mesh.cluster.device.overlap
         units = sum(form.copies[next(iter(unit))] for unit in form.savings[level].units)
         live_share = min(1, _LIVE_OPS / sum(form.copies.values()))
-        return Terms(count, form.count, overlap, units, live_share)
+        stages = self.pipeline.stages
+        backlogs = (self.pipeline.backlog(stage, count) for stage in range(stages))
+        in_flight = stages / sum(1 / backlog.micro_batches for backlog in backlogs)
+        return Terms(count, form.count, overlap, units, live_share, stages, in_flight)
 
     def _node_totals(self, count: int, level: int) -> np.ndarray:
         folded, mesh, terms = self.folded, self.mesh, self._terms(count, level)
@@ -158,7 +167,8 @@ class Statement:
                 rows += op_measures(fates[level].role, found, mesh, optimizer) @ tariff
             if folded.turn and folded.turn in ops:
                 sizes = [folded.turn_bytes(strategy, mesh) for strategy in found]
-                rows[:, TURN] += np.array(sizes) * self.form.count / count
+                rows[:, TURN] += np.array(sizes) * self.form.count / count / terms.stages
+        totals[: self._sizes[0], FOREGROUND] += self.form.least_sends_s(self.pipeline, count)
         return totals
 
     def _invalid_at(self, count: int) -> np.ndarray:

@@ -11,19 +11,20 @@ from costmodel.pipeline import Pipeline
 from planner import advice
 from planner.abridging import Abridged, abridge
 from planner.draw import draw
-from planner.fitting import Fitted, Rank
+from planner.fitting import Candidate, Rank
 from planner.forms import Forms
 from planner.frontier import NOTICEABLE, Frontier
 from planner.graph import Graph
 from planner.options import AUTO, FSDP, MOST_AXES, RANDOM, TENSOR, Options
 from planner.pins import Demands, resolve_pins
+from planner.placement import most_stages, placed_ops
 from planner.plan import Baseline, Program
 from planner.progress import Progress
 from planner.setting import Setting
 from planner.sizing import smallest_cluster
 from planner.solver import Deadline
 from planner.spaces import Automatic, Pinned, Style
-from planner.styles import BASELINES
+from planner.styles import BASELINES, PIPELINED
 from planner.unfolding import Unfolder, UnlikeTwins
 
 # In a graph of more ops, a baseline that is slower than the plan keeps its abridged figures.
@@ -44,20 +45,24 @@ class Outcome:
 
 
 def search(
-    graph: Graph, cluster: Cluster, options: Options, modules: Sequence[str], deadline: Deadline
+    graph: Graph,
+    cluster: Cluster,
+    options: Options,
+    modules: Sequence[str],
+    deadline: Deadline,
+    *,
+    baselines: bool = True,
 ) -> Outcome:
-    demands = resolve_pins(
-        graph, options, cluster.devices // options.stage_counts(cluster)[0], modules
-    )
+    stages = _possible(options.stage_counts(cluster), graph)
+    demands = resolve_pins(graph, options, cluster.devices // stages[0], modules)
     abridged, device = abridge(graph, demands), cluster.device
 
     def on(cluster: Cluster) -> _Search:
+        given = cluster, options, stages, demands, deadline, baselines
         try:
-            return _Search(graph, cluster, options, demands, deadline, abridged).run()
+            return _Search(abridged, *given).run()
         except UnlikeTwins:
-            return _Search(
-                graph, cluster, options, demands, deadline, Abridged(graph, {}, {})
-            ).run()
+            return _Search(Abridged.in_full(graph), *given).run()
 
     found = on(cluster)
     if not found.fits and device.overlap and cluster.devices > 1:
@@ -66,16 +71,30 @@ def search(
     return found.outcome()
 
 
+def _possible(stages: Sequence[int], graph: Graph) -> list[int]:
+    """Unless it is asked for, there is no stage that has nothing to train."""
+    most = len(placed_ops(graph)) if len(stages) == 1 else most_stages(graph)
+    if found := [count for count in stages if count <= max(most, 1)]:
+        return found
+    raise ShardwrightError(
+        f"the model is too short for {stages[0]} stages: it can be cut into {most} at most. Use "
+        "fewer stages."
+    )
+
+
 class _Search:
     def __init__(
         self,
-        graph: Graph,
+        abridged: Abridged,
         cluster: Cluster,
         options: Options,
+        stages: Sequence[int],
         demands: Demands,
         deadline: Deadline,
-        abridged: Abridged,
+        baselines: bool,
     ) -> None:
+        graph, self._stages = abridged.whole, stages
+        self._wanted = (*BASELINES, PIPELINED) if baselines else ()
         self._graph, self._cluster, self._options = graph, cluster, options
         self._deadline, self._demands = deadline, demands
         self._limit_bytes = options.memory_bytes or cluster.device.usable_bytes
@@ -85,8 +104,8 @@ class _Search:
         self._pinned = Pinned(self._forms, demands, overlaps) if demands else self._unpinned
         self._unfolder = Unfolder(graph, self._forms)
         self._progress = Progress(self._forms.alone(cluster).time_s / cluster.devices)
-        self._styles: dict[tuple[str, ...], Fitted] = {}
-        self._seeds: list[Fitted] = []  # the styles that are also plans of the space
+        self._styles: dict[tuple[str, ...], Candidate] = {}
+        self._seeds: list[Candidate] = []  # the styles that are also plans of the space
         self._is_cut_short = False
 
     def run(self) -> "_Search":
@@ -99,7 +118,7 @@ class _Search:
             self._setting, self._program = self._chosen(frontier.best)
             self._bound_s = float(min(frontier.bound_s, self._program.time_s))
         self.fits = self._program.memory.total_bytes <= self._limit_bytes
-        styles = (words for words in BASELINES if words in self._styles and self.fits)
+        styles = (words for words in self._wanted if words in self._styles and self.fits)
         self._baselines = tuple(map(self._baseline, styles))
         return self
 
@@ -117,7 +136,7 @@ class _Search:
 
     def _automatic(self) -> Frontier:
         shape = self._options.mesh_shape
-        space = Automatic(self._pinned, self._cluster, shape)
+        space = Automatic(self._pinned, self._cluster, shape, self._stages)
         frontier = Frontier(space, self._limit_bytes, self._deadline, self._tell)
         if (
             self._forms.alone(self._cluster).stored_bytes
@@ -125,19 +144,22 @@ class _Search:
         ):
             self._search_styles(has_plan=False)
         space.guides += self._styles.values()
-        styles = (self._styles.get(words) for words in BASELINES)  # of equals, the simplest wins
+        styles = (self._styles.get(words) for words in self._wanted)  # of equals, the simplest wins
         for seed in (fitted for fitted in styles if fitted in self._seeds):
             frontier.offer(seed)
-        if (best := frontier.search()) and best.fits and not frontier.is_cut_short:
+        best = frontier.search()
+        if best and best.fits and best.pipeline.stages == 1 and not frontier.is_cut_short:
             space.guides.append(best)
             finer = space.finer(best.assignment.mesh.shape)
             frontier.explore(finer, best.form.count, counts_up=False)
+        # A pipeline's figures are estimates, so it must hold its own once they are exact.
+        self._seeds += filter(None, [frontier.best_in_one_stage])
         return frontier
 
     def _in_style(self) -> Frontier:
         options, cluster = self._options, self._cluster
-        space = Style(self._pinned, cluster, options.style, options.mesh_shape)
-        if not next(space.tiers()):
+        space = Style(self._pinned, cluster, options.style, options.mesh_shape, self._stages)
+        if not next(space.tiers()) and not space.deeper():
             graph = self._forms.plain.graph
             raise ShardwrightError(advice.style_impossible(graph, cluster, options, space.meshes))
         frontier = Frontier(space, self._limit_bytes, self._deadline, self._tell)
@@ -150,24 +172,34 @@ class _Search:
         options = self._options
         may_seed = options.mode == AUTO and not self._demands
         # The likeliest to fit and be fast go first, for a search that is stopped early.
-        for words in sorted(BASELINES, key=lambda words: (words[0] != FSDP, words[0] == TENSOR)):
+        for words in sorted(self._wanted, key=lambda x: (x[0] != FSDP, x[0] == TENSOR)):
             if self._deadline.expired() and (has_plan or not may_seed):
                 self._is_cut_short = True
                 return
-            space = Style(self._unpinned, self._cluster, words)
+            if not (space := self._style(words)):
+                continue
             frontier = Frontier(space, self._limit_bytes, self._deadline)
             if fitted := frontier.search():
                 self._styles[words] = fitted
                 self._is_cut_short |= frontier.is_cut_short
-                if may_seed and options.mesh_shape in (None, fitted.assignment.mesh.shape):
+                is_on_mesh = options.mesh_shape in (None, fitted.assignment.mesh.shape)
+                if may_seed and is_on_mesh and fitted.pipeline.stages in self._stages:
                     self._seeds.append(fitted)
                     has_plan |= fitted.fits
                     self._progress.tell(fitted, 0.0)
 
+    def _style(self, words: tuple[str, ...]) -> Style | None:
+        if words != PIPELINED:
+            return Style(self._unpinned, self._cluster, words)
+        devices, most = self._cluster.devices, most_stages(self._graph)
+        stages = [count for count in range(2, most + 1) if devices % count == 0]
+        stages = list(self._stages) if self._stages[0] > 1 else stages
+        return Style(self._unpinned, self._cluster, words[1:], None, stages) if stages else None
+
     def _tell(self, frontier: Frontier) -> None:
         self._progress.tell(frontier.best, frontier.bound_s)
 
-    def _chosen(self, best: Fitted | None) -> tuple[Setting, Program]:
+    def _chosen(self, best: Candidate | None) -> tuple[Setting, Program]:
         """Written out for the whole graph, where a style may turn out to be the better one."""
         if best is None:
             raise self._impossible()
@@ -177,7 +209,7 @@ class _Search:
                 best, rank = (seed, other) if (other := self._rank(seed)) < rank else (best, rank)
         return self._unfolder.unfold(best)
 
-    def _rank(self, fitted: Fitted) -> Rank:
+    def _rank(self, fitted: Candidate) -> Rank:
         program = self._unfolder.unfold(fitted)[1]
         return Rank.of(program.time_s, program.memory.total_bytes, self._limit_bytes)
 
@@ -191,19 +223,19 @@ class _Search:
         if self._is_small or fitted in self._unfolder.unfolded:
             program = self._unfolder.unfold(fitted)[1]
             time_s, peak_bytes = program.time_s, program.memory.total_bytes
-        mesh = fitted.assignment.mesh.shape
-        return Baseline(style, mesh, time_s, peak_bytes, peak_bytes <= self._limit_bytes)
+        mesh, fits = fitted.assignment.mesh.shape, peak_bytes <= self._limit_bytes
+        return Baseline(style, mesh, time_s, peak_bytes, fits, fitted.pipeline.stages)
 
     def _at_random(self) -> tuple[Setting, Program]:
         options = self._options
-        pipeline = Pipeline(self._cluster, options.stages or 1)
+        pipeline = Pipeline(self._cluster, self._stages[0])
         cluster = pipeline.stage_cluster
         every = (s for axes in range(MOST_AXES) for s in mesh_shapes(cluster.devices, axes + 1))
         shapes = [options.mesh_shape] if options.mesh_shape else every
         meshes, drawn = [Mesh(cluster, shape) for shape in shapes], []
         forms = self._forms
         if forms.abridged.graph is not self._graph:
-            forms = Forms(Abridged(self._graph, {}, {}), options)
+            forms = Forms(Abridged.in_full(self._graph), options)
         for setting, program in draw(forms, pipeline, meshes, self._demands, options.seed or 0):
             if program.memory.total_bytes <= self._limit_bytes:
                 return setting, program

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from planner.fitting import Fitted
+from planner.fitting import Candidate, Fitted
 from planner.problem import Choices, Statement
 from planner.relaxation import Relaxation, cheapest, plain_prices
 from planner.solver import Deadline, solve
+from planner.staging import Staged
 from planner.tariffs import BACKGROUND, BRIEF, MOMENTS, estimated_bytes
 
 _CLOSE = 0.01
@@ -23,13 +24,13 @@ class Settler:
     def __init__(self, statement: Statement, limit_bytes: int, deadline: Deadline) -> None:
         self._statement, self._limit_bytes, self._deadline = statement, limit_bytes, deadline
         self._count = statement.form.count
-        self._tried: dict[Choices, Fitted] = {}
+        self._tried: dict[Choices, Candidate] = {}
 
     @property
-    def best(self) -> Fitted | None:
+    def best(self) -> Candidate | None:
         return min(self._tried.values(), key=lambda fitted: fitted.rank, default=None)
 
-    def fastest(self, guide: Relaxation | None, bound_s: float) -> Fitted | None:
+    def fastest(self, guide: Relaxation | None, bound_s: float) -> Candidate | None:
         """`guide` has prices to start from."""
         limit_bytes = float(self._limit_bytes)
         for attempt in range(_MOST_CORRECTIONS):
@@ -58,7 +59,7 @@ class Settler:
             limit_bytes, guide = corrected, relaxation
         return self.best
 
-    def smallest(self) -> Fitted | None:
+    def smallest(self) -> Candidate | None:
         found = leanest(self._statement, self._count, self._deadline)
         return self._fitted(found[0], plain_prices(self._statement)) if found else None
 
@@ -90,15 +91,16 @@ class Settler:
                 if found := cheapest(statement, self._count, level, cautious, self._deadline):
                     yield found[0].choices
 
-    def _fitted(self, choices: Choices, prices: np.ndarray) -> Fitted:
+    def _fitted(self, choices: Choices, prices: np.ndarray) -> Candidate:
         if choices not in self._tried:
-            self._tried[choices] = Fitted(self._statement, choices, prices, self._limit_bytes)
+            kind = Staged if self._statement.pipeline.stages > 1 else Fitted
+            self._tried[choices] = kind(self._statement, choices, prices, self._limit_bytes)
         return self._tried[choices]
 
     def _is_within(self, bound_s: float) -> bool:
         """Whether the best plan is near this bound, or will have to do."""
         best = self.best
-        is_near = best and best.fits and best.time_s <= (1 + _CLOSE) * bound_s < np.inf
+        is_near = best and best.fits and best.even_s <= (1 + _CLOSE) * bound_s < np.inf
         return bool(is_near or (best and best.fits and self._deadline.expired()))
 
 

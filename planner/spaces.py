@@ -1,22 +1,25 @@
 """The spaces that are searched: one style or all strategies, over the meshes that suit."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
 from costmodel.cluster import Cluster
 from costmodel.layout import Shape
 from costmodel.mesh import Mesh, distinct_meshes, mesh_shapes
-from planner.fitting import Fitted
+from costmodel.pipeline import Pipeline
+from planner.fitting import Candidate
 from planner.folding import Folded
 from planner.forms import Forms
 from planner.graph import Op
+from planner.options import TENSOR
 from planner.pins import Demands, demands_in, serves_pin
 from planner.problem import Statement
 from planner.rules import factors_of
 from planner.strategies import WHOLE, Option, Strategy, routed_options
 from planner.styles import divides_batch, style_options
-from planner.subdimensions import spread
+from planner.subdimensions import batch_rows, spread
 
 # On three axes or more, ops keep all their options only while that gives so few strategies.
 _MOST_STRATEGIES = 4000
@@ -39,16 +42,26 @@ class Pinned:
 
 
 class Space:
-    def __init__(self, pinned: Pinned) -> None:
-        self.pinned = pinned
+    """Its `stages` are the counts that it allows, the lowest first. A mesh is that of one stage."""
+
+    def __init__(self, pinned: Pinned, cluster: Cluster, stages: Sequence[int]) -> None:
+        self.pinned, self._whole = pinned, cluster
+        self._cluster, *self._deeper = (Pipeline(cluster, n).stage_cluster for n in stages)
         self.statement = functools.cache(self._statement)
 
     def tiers(self) -> Iterator[Sequence[Mesh]]:
-        """Its meshes. Those of a later tier are needed only if no earlier one has any plan."""
+        """Its meshes for the fewest stages. A later tier is for when no earlier one has a plan."""
+        raise NotImplementedError
+
+    def deeper(self) -> list[Mesh]:
+        """Its meshes for more stages: each has one axis for the batch, and one inside a node."""
         raise NotImplementedError
 
     def allows(self, mesh: Mesh, count: int) -> bool:
-        return True
+        raise NotImplementedError
+
+    def pipeline(self, mesh: Mesh) -> Pipeline:
+        return Pipeline(self._whole, self._whole.devices // mesh.cluster.devices)
 
     def _by_axis(self, folded: Folded, mesh: Mesh) -> ByAxis:
         raise NotImplementedError
@@ -66,22 +79,46 @@ class Space:
                 self.pinned.blocked = op
                 return None
             candidates.append(found)
-        return Statement(folded, mesh, candidates)
+        return Statement(folded, self.pipeline(mesh), mesh, candidates)
 
 
 class Style(Space):
     """A hand-written style: one word for each axis."""
 
     def __init__(
-        self, pinned: Pinned, cluster: Cluster, words: tuple[str, ...], shape: Shape | None = None
+        self,
+        pinned: Pinned,
+        cluster: Cluster,
+        words: tuple[str, ...],
+        shape: Shape | None = None,
+        stages: Sequence[int] = (1,),
     ) -> None:
-        super().__init__(pinned)
+        super().__init__(pinned, cluster, stages)
         self._words = words
-        shapes = [shape] if shape else mesh_shapes(cluster.devices, len(words))
-        self.meshes = [Mesh(cluster, shape) for shape in shapes]
+        if shape or stages[0] == 1:
+            shapes = [shape] if shape else mesh_shapes(cluster.devices, len(words))
+            self.meshes = [Mesh(self._cluster, shape) for shape in shapes]
+        else:
+            self.meshes = self._of_a_stage(self._cluster)
 
     def tiers(self) -> Iterator[Sequence[Mesh]]:
-        yield [mesh for mesh in self.meshes if self.allows(mesh, self.pinned.forms.plain.count)]
+        yield self._allowed(self.meshes)
+
+    def deeper(self) -> list[Mesh]:
+        return self._allowed([mesh for each in self._deeper for mesh in self._of_a_stage(each)])
+
+    def _allowed(self, meshes: Sequence[Mesh]) -> list[Mesh]:
+        return [mesh for mesh in meshes if self.allows(mesh, self.pinned.forms.plain.count)]
+
+    def _of_a_stage(self, cluster: Cluster) -> list[Mesh]:
+        """An axis may have one device. As is usual, tensor axes stay inside a node if they can."""
+        sizes = _divisors(cluster.devices)
+        shapes = itertools.product(sizes, repeat=len(self._words))
+        meshes = [Mesh(cluster, shape) for shape in shapes if math.prod(shape) == cluster.devices]
+        axes = tuple(axis for axis, word in enumerate(self._words) if word == TENSOR)
+        return (
+            self._allowed([x for x in meshes if not axes or x.nodes_spanned(axes) == 1]) or meshes
+        )
 
     def allows(self, mesh: Mesh, count: int) -> bool:
         return divides_batch(self.pinned.forms.plain.graph, count, self._words, mesh.shape)
@@ -94,10 +131,16 @@ class Style(Space):
 class Automatic(Space):
     """Coarse meshes first: what their plans use is what the finer meshes may combine."""
 
-    def __init__(self, pinned: Pinned, cluster: Cluster, shape: Shape | None = None) -> None:
-        super().__init__(pinned)
-        self._cluster, self._shape = cluster, shape
-        self.guides: list[Fitted] = []
+    def __init__(
+        self,
+        pinned: Pinned,
+        cluster: Cluster,
+        shape: Shape | None = None,
+        stages: Sequence[int] = (1,),
+    ) -> None:
+        super().__init__(pinned, cluster, stages)
+        self._shape = shape
+        self.guides: list[Candidate] = []
 
     def tiers(self) -> Iterator[Sequence[Mesh]]:
         """Up to two axes, unless pins or the given mesh need more."""
@@ -108,6 +151,23 @@ class Automatic(Space):
         yield distinct_meshes(cluster, 1) + distinct_meshes(cluster, 2)
         for axes in range(3, cluster.devices.bit_length()):
             yield distinct_meshes(cluster, axes)
+
+    def deeper(self) -> list[Mesh]:
+        shapes = (
+            (cluster, (cluster.devices // inner, inner))
+            for cluster in self._deeper
+            for inner in _divisors(cluster.devices_per_node)
+        )
+        meshes = (Mesh(x, tuple(n for n in shape if n > 1) or (1,)) for x, shape in shapes)
+        return list(dict.fromkeys(meshes))
+
+    def allows(self, mesh: Mesh, count: int) -> bool:
+        """In a pipeline, a micro-batch has rows for the outer axis, unless a node is all it has."""
+        if self._whole.devices == mesh.cluster.devices or count == self.pinned.forms.plain.count:
+            return True
+        rows = batch_rows(self.pinned.forms.plain.graph) or 1
+        outer = mesh.shape[0] if len(mesh.shape) > 1 or mesh.cluster.nodes > 1 else 1
+        return rows // count % math.gcd(rows, outer) == 0
 
     def finer(self, coarse: Shape) -> Sequence[Mesh]:
         """The three-axis meshes that can do most of what this one can."""
@@ -140,3 +200,7 @@ class Automatic(Space):
             return [[option for option in options[op] if option in used]] * axes
 
         return by_axis
+
+
+def _divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]

@@ -17,6 +17,7 @@ from planner.graph import Graph, Op, Use, Value
 from planner.placement import Placement, messages, place, stage_graph
 from planner.plan import (
     ACCUMULATED,
+    Parts,
     Peaks,
     Plan,
     PlannedInput,
@@ -94,26 +95,17 @@ class Stages:
         """One program for the whole graph. An op of several stages is as the first one has it."""
         convoys = [max(end.convoy for op in each.ops for end in op.ends) for each in programs]
         offsets = list(itertools.accumulate(convoys, initial=0))
-        positions = [{op.name: at for at, op in enumerate(each.ops)} for each in programs]
-        every = [each.peaks for each in programs if each.peaks]
-        ops, forward, backward = [], [], []
-        for op, stages in self._placement.items():
-            at, peaks = positions[stages[0]][op.name], every[stages[0]]
-            ops.append(self._rejoined(op, programs[stages[0]].ops[at], offsets[stages[0]]))
-            forward.append(peaks.forward[at])
-            backward.append(peaks.backward[at])
-        after = (
-            max((x.gradients for x in every), key=sum),
-            max((x.optimizer for x in every), key=sum),
+        ops = (
+            self._rejoined(op, programs[first].by_name[op.name], offsets[first])
+            for op, (first, *_) in self._placement.items()
         )
         return Program(
             self._graph.fingerprint,
             programs[0].mesh,
             tuple(ops),
-            tuple(bucket for each in programs for bucket in each.buckets),
+            tuple(changed(x, stage=at) for at, each in enumerate(programs) for x in each.buckets),
             None,
             self._graph.micro_batches,
-            Peaks(tuple(forward), tuple(backward), *after),
             overlap=programs[0].overlap,
             stages=tuple(itertools.starmap(self._stage, enumerate(programs))),
         )
@@ -153,7 +145,8 @@ class Stages:
             return_s=self._send_s(stage - 1, returned),
             final_s=final_s + sum(call.time_s for call in sums),
             in_flight=pipeline.backlog(stage, count).micro_batches,
-            memory=program.memory,
+            peaks=_own_peaks(program),
+            sums=tuple(sums),
             sent=sent,
             calls=tuple(sorted(calls.items())),
         )
@@ -172,10 +165,8 @@ class Stages:
 
     def _send_s(self, stage: int, tensors: Sequence[Sent]) -> float:
         """A message's tensors go as one call."""
-        if not tensors:
-            return 0.0
-        latency_s, s_per_byte = self._pipeline.send_rate(stage)
-        return latency_s + s_per_byte * sum(each.bytes for each in tensors)
+        size = sum(each.bytes for each in tensors)
+        return self._pipeline.send_rate(stage).time_s(size) if tensors else 0.0
 
     def _tied_sums(self, stage: int, program: Program) -> list[Collective]:
         graph, assignment = self._graph, self._assignment
@@ -189,8 +180,23 @@ class Stages:
         ]
 
     def _sum(self, stages: Sequence[int], size: int) -> Collective:
-        latency_s, s_per_byte = self._pipeline.sum_rate(stages)
-        return Collective(ALL_REDUCE, (), size, latency_s + size * s_per_byte, True)
+        return Collective(ALL_REDUCE, (), size, self._pipeline.sum_rate(stages).time_s(size), True)
+
+
+def _own_peaks(program: Program) -> Peaks:
+    """What a send or a receive reaches counts for the nearest op that has a figure."""
+    assert program.peaks is not None
+    own = [at for at, op in enumerate(program.ops) if op.kind not in (kinds.RECEIVE, kinds.SEND)]
+
+    def folded(phase: Sequence[Parts]) -> tuple[Parts, ...]:
+        kept = [phase[at] for at in own]
+        running = [at for at, parts in enumerate(kept) if parts] or [0]
+        for at, others in (running[0], phase[: own[0]]), (running[-1], phase[own[-1] + 1 :]):
+            kept[at] = max([kept[at], *others], key=sum)
+        return tuple(kept)
+
+    forward, backward = map(folded, (program.peaks.forward, program.peaks.backward))
+    return dataclasses.replace(program.peaks, forward=forward, backward=backward)
 
 
 def stage_part(plan: Plan, graph: Graph, program: Program, stage: int) -> tuple[Graph, Program]:

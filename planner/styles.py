@@ -3,12 +3,13 @@
 from costmodel.layout import Shape
 from planner.graph import Graph, Op
 from planner.kinds import INPUT, PARAMETER
-from planner.options import DATA, FSDP, TENSOR
+from planner.options import DATA, FSDP, PIPELINE, TENSOR
 from planner.rules import factors_of
 from planner.strategies import WHOLE, Option, strategy
 from planner.subdimensions import Subdimensions, batch_rows
 
 BASELINES = ((DATA,), (FSDP,), (TENSOR,), (DATA, FSDP), (DATA, TENSOR), (FSDP, TENSOR))
+PIPELINED = (PIPELINE, DATA, TENSOR)
 
 
 def divides_batch(graph: Graph, micro_batches: int, style: tuple[str, ...], mesh: Shape) -> bool:

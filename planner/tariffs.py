@@ -7,6 +7,10 @@ optimizer's step. BRIEF is only an estimate, of what else is live around the fir
 
 Tariffs for one count of micro-batches can be scaled to a higher one. They then leave out only what
 grows with the count, such as latencies, so they bound that count's totals from below.
+
+For a pipeline, the totals are an average stage's. Its time has its share of the bubble, and it
+keeps activations for the harmonic mean of the stages' micro-batches in flight. The plain mean would
+give no bound, as late stages can keep more than early ones.
 """
 
 import functools
@@ -46,6 +50,17 @@ class Terms(NamedTuple):
     overlap: float
     units: int  # that are recomputed, one at a time
     live_share: float  # of all ops' outputs, that are live at once
+    stages: int = 1
+    in_flight: float = 1.0
+
+    @property
+    def stretch(self) -> float:
+        """Of what each micro-batch takes, by the bubble."""
+        return 1 + (self.stages - 1) / self.micro_batches
+
+    @property
+    def stage_share(self) -> np.ndarray:
+        return np.where(_UNIT[BRIEF], 1, 1 / self.stages)
 
 
 class Haul(NamedTuple):
@@ -100,8 +115,9 @@ def op_tariff(
     role, state, count = fate.role, OPTIMIZERS[optimizer], terms.micro_batches
     scale, total = count / terms.priced_count, tally.total
     runs, share = (scale, 1.0) if is_weight and role.op.target else (1.0, 1 / scale)
+    stretched = terms.stretch * _UNIT[FOREGROUND]
     forward, backward = (
-        total * runs * (_UNIT[FOREGROUND] - (_UNIT[one] + (count - 1) * _UNIT[others]) / count)
+        total * runs * (stretched - (_UNIT[one] + (count - 1) * _UNIT[others]) / count)
         for one, others in ((FIRST_FORWARD, LATER_FORWARDS), (LAST_BACKWARD, EARLIER_BACKWARDS))
     )
     blocking, stored = total * _UNIT[FOREGROUND], total * (_IN_BACKWARD + _UNIT[END])
@@ -111,8 +127,8 @@ def op_tariff(
     elif fate.is_dropped:
         kept = share * total / terms.units * _UNIT[BRIEF]
     else:
-        kept = share * (_kept(tally) + (total - tally.before_turn) * _UNIT[BRIEF])
-    return np.array(
+        kept = share * (_kept(tally, terms) + (total - tally.before_turn) * _UNIT[BRIEF])
+    return terms.stage_share * np.array(
         [
             forward + fate.is_repeated * backward,
             backward,
@@ -153,6 +169,7 @@ def move_tariff(haul: Haul, terms: Terms) -> np.ndarray:
         _weight_tariff(haul, terms, again, kept, accumulated)
     else:
         _activation_tariff(haul, terms, again, kept)
+    tariff *= terms.stage_share
     if not haul.need.is_dropped:
         again[_SHRINKS, FOREGROUND] = RULED_OUT
     elif not haul.is_weight:
@@ -164,12 +181,13 @@ def move_tariff(haul: Haul, terms: Terms) -> np.ndarray:
 
 def _activation_tariff(haul: Haul, terms: Terms, again: np.ndarray, kept: np.ndarray) -> None:
     (leg, is_dropped, _), tally = haul.need, haul.tally
-    share, trips = terms.priced_count / terms.micro_batches, tally.total * terms.priced_count
+    share, trips = terms.priced_count / terms.micro_batches, float(tally.total * terms.priced_count)
+    trips *= terms.stretch
     again[_FORWARD_S, FOREGROUND] = trips * (1 + leg.keeps_copy)
     again[_BACKWARD_S, FOREGROUND] = kept[_BACKWARD_S, FOREGROUND] = trips
     kept[_FORWARD_S, FOREGROUND] = trips
     again[_AFTER, BRIEF] = share * (tally.total / terms.units if is_dropped else 1)
-    _keep(haul.need, share * leg.keeps_copy * _kept(tally), kept)
+    _keep(haul.need, share * leg.keeps_copy * _kept(tally, terms), kept)
 
 
 def _weight_tariff(
@@ -185,7 +203,7 @@ def _weight_tariff(
 
     gradient = leg.backward * haul.widening
     throughout = tally.total * _IN_BACKWARD
-    _keep(haul.need, throughout if count > 1 else leg.keeps_copy * _kept(tally), kept)
+    _keep(haul.need, throughout if count > 1 else leg.keeps_copy * _kept(tally, terms), kept)
     _keep(haul.need, throughout, accumulated)
     # The sum of the gradients stands in the place of the parameter's own.
     accumulated[_GROWN] += gradient * throughout
@@ -209,10 +227,10 @@ def _keep(need: Need, moments: np.ndarray, tariff: np.ndarray) -> None:
         tariff[_BEFORE if need.is_first else _UNGROWN] -= moments
 
 
-def _kept(tally: Tally) -> np.ndarray:
+def _kept(tally: Tally, terms: Terms) -> np.ndarray:
     """One byte of each, from forward until its backward."""
     kept: np.ndarray = tally.before_turn * _UNIT[TURN] + tally.before_rush * _UNIT[RUSH]
-    return kept
+    return terms.in_flight * kept
 
 
 def _traffic(tally: Tally, during: int, overlap: float) -> np.ndarray:

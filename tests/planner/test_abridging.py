@@ -91,7 +91,7 @@ def test_blocks_that_draw_random_numbers_for_each_row_unfold_in_micro_batches():
     graph, cluster = captured(model, batch), load_cluster("2xH100")
     options = Options(micro_batches=2)
     times_s = []
-    for abridged in abridge(graph, resolve_pins(graph, options, 2, [])), Abridged(graph, {}, {}):
+    for abridged in abridge(graph, resolve_pins(graph, options, 2, [])), Abridged.in_full(graph):
         forms = Forms(abridged, options)
         space = Style(Pinned(forms, {}, True), cluster, ("data",))
         _, program = Unfolder(graph, forms).unfold(Frontier(space, 2**40, Deadline()).search())

@@ -82,7 +82,7 @@ class Chunked(Entry):
 
     def fill(self, part: torch.Tensor, box: Box) -> None:
         for chunk, shared in self._within(box):
-            block = _decode(_checked_bytes(self.folder, chunk.file, chunk.offset, chunk.length))
+            block = decode(_checked_bytes(self.folder, chunk.file, chunk.offset, chunk.length))
             corner = [side.start for side in box]
             part[_shifted(shared, corner)].copy_(block[_shifted(shared, chunk.starts)])
 
@@ -130,7 +130,7 @@ def read(folder: Path) -> Checkpoint:
     name = index["values"]
     stored = _checked_bytes(folder, name, 0, index["files"][name])
     try:
-        return Checkpoint(folder, tensors, _decode(stored))
+        return Checkpoint(folder, tensors, decode(stored))
     except Exception as error:
         raise ShardwrightError(
             f"the checkpoint {folder} holds {_refused_type(error)}, and loading that could run "
@@ -180,7 +180,7 @@ def _checked_bytes(folder: Path, name: str, offset: int, length: int) -> bytes:
     return stored
 
 
-def _decode(stored: bytes) -> Any:
+def decode(stored: bytes) -> Any:
     with torch.serialization.safe_globals(_NUMPY_TYPES):
         return torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True)
 
@@ -190,7 +190,7 @@ def encode(value: object, what: str) -> bytes:
     buffer = io.BytesIO()
     try:
         torch.save(value, buffer)
-        _decode(buffer.getvalue())
+        decode(buffer.getvalue())
     except Exception as error:
         raise ShardwrightError(
             f"{what} holds {_refused_type(error)}, which a checkpoint can't. Keep to tensors, "

@@ -16,16 +16,16 @@ from torch.optim import Optimizer
 
 from costmodel.errors import ShardwrightError
 from costmodel.layout import Shape
-from executor import checkpoint_files, ranks
+from executor import checkpoint_files, checkpoint_stages, ranks
 from executor.checkpoint_files import Checkpoint, Chunked, Piece
 from executor.checkpoint_keys import listed
+from executor.grid import Grid
+from executor.parameter_groups import OWN_SETTINGS, counterparts
 from executor.parameters import Stored
 from executor.weight_files import whole_box
 
 # A dict with this key stands for a tensor that is stored in chunks.
 _REFERENCE = "shardwright.tensor"
-# How an optimizer computes depends on the hardware at hand, and not on the checkpoint.
-_KERNEL_CHOICES = ("fused", "foreach", "capturable")
 _HOST = torch.device("cpu")
 
 
@@ -57,7 +57,7 @@ class Live:
         return [[self.names[id(parameter)] for parameter in group] for group in groups]
 
 
-def save(folder: Path, live: Live, dropout: Mapping[str, int], extra: object) -> None:
+def save(folder: Path, live: Live, grid: Grid, dropout: Mapping[str, int], extra: object) -> None:
     """Call it on every rank."""
 
     def checked() -> dict[str, Any]:
@@ -69,6 +69,8 @@ def save(folder: Path, live: Live, dropout: Mapping[str, int], extra: object) ->
 
     given = ranks.together(checked)
     pieces, values = collect(live)
+    if grid.stages > 1:
+        values["optimizer"] = checkpoint_stages.join(pieces, values["optimizer"], live.stored, grid)
     checkpoint_files.write(folder, pieces, values | given)
 
 
@@ -99,10 +101,9 @@ def _model_values(live: Live, pieces: dict[str, Piece]) -> dict[str, Any]:
     for name, value in _state(live.model).items():
         if isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
             key = keys.setdefault(id(value), f"model.{name}")
-            if id(value) in live.names:
-                pieces[key] = _piece(live.stored[live.names[id(value)]], value)
-            else:
-                pieces[key] = _whole_piece(value)
+            if not value.is_meta:  # or else it is another stage's
+                stored = live.stored[live.names[id(value)]] if id(value) in live.names else None
+                pieces[key] = _piece(stored, value) if stored else _whole_piece(value)
             value = {_REFERENCE: key}
         values[name] = value
     return values
@@ -144,7 +145,7 @@ def _optimizer_values(live: Live, pieces: dict[str, Piece]) -> dict[str, Any]:
     by_name = {
         name: _walk(state[number], f"optimizer.{name}", functools.partial(refer, live.stored[name]))
         for number, name in names.items()
-        if number in state
+        if number in state and live.stored[name].is_here
     }
     shared = {
         "groups": [
@@ -234,7 +235,7 @@ def _model_tensors(
     seen = set()
     for name, value in _state(live.model).items():
         saved = checkpoint.values["model"][name]
-        if _is_reference(saved) and id(value) not in seen:
+        if _is_reference(saved) and id(value) not in seen and not value.is_meta:
             seen.add(id(value))
             stored = live.stored[live.names[id(value)]] if id(value) in live.names else None
             yield name, checkpoint.tensors[saved[_REFERENCE]], stored
@@ -249,14 +250,11 @@ def _saved_groups(checkpoint: Checkpoint, live: Live) -> list[dict[str, Any]]:
         raise ShardwrightError(f"{has} no optimizer's state. Pass None to load the weights alone.")
     if saved["kind"] != (kind := type(live.optimizer).__name__):
         raise ShardwrightError(f"{has} the state of {saved['kind']}, not of {kind}. {fix}")
-    by_names = {frozenset(group["params"]): group for group in saved["groups"]}
-    for group in groups:
-        if frozenset(group) not in by_names:
-            odd = min((names ^ set(group) for names in by_names), key=len)
-            raise ShardwrightError(
-                f"{has} other parameter groups: they differ in {listed(sorted(odd))}. {fix}"
-            )
-    return [by_names[frozenset(group)] for group in groups]
+    here = {name for name, stored in live.stored.items() if stored.is_here}
+    found, odd = counterparts(groups, saved["groups"], here)
+    if odd:
+        raise ShardwrightError(f"{has} other parameter groups: they differ in {listed(odd)}. {fix}")
+    return found
 
 
 def _optimizer_state(
@@ -273,7 +271,7 @@ def _optimizer_state(
     return {
         number: _walk(saved[name], "", functools.partial(follow, live.stored[name]))
         for number, name in enumerate(name for group in live.groups() for name in group)
-        if name in saved
+        if name in saved and live.stored[name].is_here
     }
 
 
@@ -308,7 +306,7 @@ def _load_checked(checkpoint: Checkpoint, live: Live) -> None:
     groups, count = [], 0
     for own, group in zip(optimizer.param_groups, _saved_groups(checkpoint, live), strict=True):
         numbers = list(range(count, count := count + len(own["params"])))
-        kept = {key: own[key] for key in (*_KERNEL_CHOICES, "param_names") if key in own}
+        kept = {key: own[key] for key in OWN_SETTINGS if key in own}
         groups.append({**own, **group, **kept, "params": numbers})
     optimizer.state.clear()  # or a device would hold both states for a moment
     saved = checkpoint.values["optimizer"]

@@ -13,6 +13,10 @@ from planner.buckets import checked_ops
 from planner.graph import Graph, Op, Value
 from planner.rules import factors_of
 
+GRAPHS_DIFFER = (
+    "the ranks ran different graphs in this step. Give all the same batch shapes, and "
+    "make any change to the model, such as eval() or a new attribute, on every rank."
+)
 _STAMP_DIGITS = 3  # hexadecimal, so that thousands of stamps add up exactly in float32
 
 
@@ -33,7 +37,9 @@ class Faults:
         """Keep the first failure, for the end of the step."""
         self.raise_if_fatal(error)
         if self.failure is None:
-            self.failure = ShardwrightError(f"{what}: {first_line(error)}{advice}")
+            is_worded = isinstance(error, ShardwrightError)
+            message = str(error) if is_worded else f"{what}: {first_line(error)}{advice}"
+            self.failure = ShardwrightError(message)
             self.failure.__cause__ = error
 
     @property
@@ -46,17 +52,15 @@ class Faults:
 
     def counts(self, device: torch.device) -> torch.Tensor:
         own = torch.tensor([self._stamp, self.failure is not None], dtype=torch.float64)
-        flags = (self.bad_indices[op].reshape(1) for op in self._checked)
+        fine = own.new_zeros(1)  # for the ops of other stages
+        flags = (self.bad_indices.get(op, fine).reshape(1) for op in self._checked)
         return torch.cat([part.to(device, torch.float64) for part in (own, *flags)])
 
     def raise_any(self, totals: torch.Tensor) -> None:
         """`totals` is the sum of all ranks' counts."""
         stamps, failures, *bad_indices = totals.tolist()
         if abs(stamps - self._stamp * ranks.size()) > 1e-6 * stamps:
-            raise ShardwrightError(
-                "the ranks ran different graphs in this step. Give all the same batch shapes, and "
-                "make any change to the model, such as eval() or a new attribute, on every rank."
-            )
+            raise ShardwrightError(GRAPHS_DIFFER)
         for op, count in zip(self._checked, bad_indices, strict=True):
             if count and not failures:
                 ranges = {f"{r.low} to {r.high - 1}": None for r in factors_of(op).rule.indices}

@@ -1,8 +1,9 @@
 """Sums each gradient over the axes on which its parameter is replicated, and clips them all."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 from costmodel.layout import REPLICATE, axes_with, local_shape
 from executor.blocks import resize
-from executor.collectives import all_gather
+from executor.collectives import gather_into
 from executor.grid import Grid
 from executor.parameters import Stored
 from executor.ways import MicroBatches
@@ -28,10 +29,9 @@ class Collected:
     In the last micro-batch, the background buckets set out as they fill, in the plan's order.
     """
 
-    def __init__(self, graph: Graph, program: Program, grid: Grid, micro: MicroBatches) -> None:
-        self._graph, self._program, self._grid, self._micro = graph, program, grid, micro
+    def __init__(self, graph: Graph, program: Program, grid: Grid) -> None:
+        self._graph, self._program, self._grid = graph, program, grid
         self.gradients: dict[Op, torch.Tensor] = {}
-        self.leaves: list[torch.Tensor] = []
         self._storages: set[int] = set()
         self._complete: dict[str, Op] = {}
         self._summed: set[Op] = set()
@@ -39,14 +39,14 @@ class Collected:
         self._missing = set(self._unsent[-1].parameters if self._unsent else ())
         self._works: list[Any] = []
 
-    def watch(self, op: Op, parameter: torch.Tensor) -> torch.Tensor:
-        self.leaves.append(parameter.requires_grad_())
-        return _Collect.apply(parameter, functools.partial(self._arrive, op))
+    def watch(self, op: Op, parameter: torch.Tensor, micro: MicroBatches) -> torch.Tensor:
+        micro.leaves.append(parameter.requires_grad_())
+        return _Collect.apply(parameter, functools.partial(self._arrive, op, micro.is_last))
 
-    def _arrive(self, op: Op, gradient: torch.Tensor | None) -> None:
+    def _arrive(self, op: Op, is_last: bool, gradient: torch.Tensor | None) -> None:
         if gradient is not None:
             self._add(op, gradient)
-        if self._micro.index + 1 == self._micro.count:
+        if is_last:
             self._complete[op.name] = op
             self._missing.discard(op.name)
             while self._unsent and self._unsent[-1].background and not self._missing:
@@ -61,7 +61,7 @@ class Collected:
         elif known is not None or gradient.is_sparse:
             self.gradients[op] = gradient.clone() if known is None else gradient + known
         else:
-            if self._micro.count > 1:
+            if self._graph.micro_batches > 1:
                 gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
             # One element may be the zero that all Partials share.
             is_all = gradient.numel() > 1 and gradient.nbytes == gradient.untyped_storage().nbytes()
@@ -71,8 +71,10 @@ class Collected:
             self.gradients[op] = gradient
             self._storages.add(torch_internals.storage_id(gradient))
 
+    @torch.no_grad()
     def reduce(self, tally: torch.Tensor) -> torch.Tensor:
         """Finish the sums. Returns the sum over all ranks of `tally`, a float64 vector."""
+        is_apart = self._program.loss_reduction or self._grid.stages > 1
         program, graph, grid, gradients = self._program, self._graph, self._grid, self.gradients
         self._complete |= {op.name: op for op in gradients}
         while self._unsent and self._unsent[-1].background:
@@ -81,11 +83,11 @@ class Collected:
             self._works.pop().wait()
         while self._unsent:
             bucket = self._unsent.pop()
-            if self._unsent or program.loss_reduction:
+            if self._unsent or is_apart:
                 self._sum(bucket)
             else:
                 tally = self._sum(bucket, tally)[-1].clone()
-        if program.loss_reduction:
+        if is_apart:
             dist.all_reduce(tally)
 
         for op in (op for op in gradients if op not in self._summed):
@@ -94,7 +96,7 @@ class Collected:
             axes = axes_with(layout, REPLICATE, grid.shape)
             if axes and graph.has_sparse_gradient(op):
                 rows = min(lookups(graph, op), local_shape(op.output.shape, layout, grid.shape)[0])
-                gradients[op] = _gather_rows(gradients[op], rows, grid.of(op), axes)
+                gradients[op] = gather_rows(gradients[op], rows, grid.of(op).group(axes))
             else:
                 assert not axes, f"a gradient reached {op.name}, for which the plan has no sum"
         return tally
@@ -142,24 +144,29 @@ class _Collect(torch.autograd.Function):
         return None, None
 
 
-def _gather_rows(
-    gradient: torch.Tensor, capacity: int, grid: Grid, axes: tuple[int, ...]
+def gather_rows(
+    gradient: torch.Tensor, capacity: int, group: dist.ProcessGroup | None
 ) -> torch.Tensor:
     """The sum of sparse gradients, each sent as `capacity` rows; row number 0 marks a spare one."""
-    gradient = gradient.coalesce()
-    numbers = all_gather(resize(gradient.indices()[0] + 1, (capacity,)), grid, axes).flatten()
-    rows = all_gather(resize(gradient.values(), (capacity, gradient.shape[1])), grid, axes)
+
+    def gathered(own: torch.Tensor) -> torch.Tensor:
+        everyones = own.new_empty((dist.get_world_size(group) * capacity, *own.shape[1:]))
+        gather_into(everyones, resize(own, (capacity, *own.shape[1:])), group=group)
+        return everyones
+
+    gradient = gradient.coalesce() if gradient.is_sparse else gradient.to_sparse(1)
+    numbers, rows = gathered(gradient.indices()[0] + 1), gathered(gradient.values())
     used = numbers > 0
     return torch.sparse_coo_tensor(
         numbers[used].unsqueeze(0) - 1,
-        rows.flatten(0, 1)[used],
+        rows[used],
         gradient.shape,
         check_invariants=False,
     )
 
 
 def clip_by_norm(
-    parameters: Iterable[Stored], grid: Grid, max_norm: float, norm_type: float
+    parameters: Collection[Stored], grid: Grid, max_norm: float, norm_type: float
 ) -> torch.Tensor:
     gradients = []
     powers = [torch.zeros((), dtype=torch.float64, device=grid.device)]
@@ -171,7 +178,7 @@ def clip_by_norm(
             gradients.append(gradient)
             values = gradient.coalesce().values() if gradient.is_sparse else gradient
             is_first_copy = grid.index(axes_with(stored.layout, REPLICATE, grid.shape)) == 0
-            if is_first_copy and values.numel():
+            if is_first_copy and grid.stage == stored.stages[0] and values.numel():
                 norm = torch.linalg.vector_norm(values, norm_type).to(grid.device, torch.float64)
                 powers.append(norm if norm_type == math.inf else norm**norm_type)
 
@@ -181,4 +188,7 @@ def clip_by_norm(
     scale = (max_norm / (total + 1e-6)).clamp(max=1.0)  # as torch.nn.utils.clip_grad_norm_ does
     for gradient in gradients:
         gradient.mul_(scale.to(gradient.device, gradient.dtype))
-    return total.to(gradients[0].dtype.to_real() if gradients else torch.float32)
+    # A frozen stage has no gradient to take the dtype from.
+    trained = (x.parameter for x in parameters if x.parameter.requires_grad and not x.is_here)
+    like = next(itertools.chain(gradients, trained), None)
+    return total.to(torch.float32 if like is None else like.dtype.to_real())

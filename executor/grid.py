@@ -1,6 +1,7 @@
 """The ranks arranged as a mesh: this rank's coordinates, and the process groups along its axes."""
 
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -13,6 +14,8 @@ from costmodel.layout import Axes, Shape
 from costmodel.mesh import rank_groups
 from planner.graph import Op
 
+Stages = tuple[int, ...]
+
 _meshes: dict[int, DeviceMesh] = {}  # by identity, since a user's own mesh may equal one of these
 
 
@@ -21,21 +24,48 @@ def is_our_mesh(mesh: DeviceMesh) -> bool:
 
 
 class Grid:
-    """Without a `backend`, it has the default group's."""
+    """The ranks of this rank's stage. Without a `backend`, it has the default group's."""
 
-    def __init__(self, shape: Shape, device: torch.device, backend: str | None = None) -> None:
-        self.shape, self.device, self._backend = shape, device, backend
-        self.coordinates = tuple(map(int, np.unravel_index(dist.get_rank(), shape)))
-        own: Any = dict.fromkeys(range(len(shape)), backend) if backend else None
-        self.device_mesh: DeviceMesh = init_device_mesh(device.type, shape, backend_override=own)
+    def __init__(
+        self, shape: Shape, device: torch.device, backend: str | None = None, stages: int = 1
+    ) -> None:
+        self.shape, self.device, self._backend, self.stages = shape, device, backend, stages
+        self.stage, self._place = divmod(dist.get_rank(), math.prod(shape))
+        self.coordinates = tuple(map(int, np.unravel_index(self._place, shape)))
+        self.device_mesh = self._device_mesh()
         _meshes[id(self.device_mesh)] = self.device_mesh
         self._groups: dict[Axes, dist.ProcessGroup | None] = {}
         self._background_groups: dict[Axes, dist.ProcessGroup] = {}
+        self._groups_across: dict[Stages, dist.ProcessGroup] = {}
+        if stages > 1:  # making a group takes all ranks, and stages would ask for different ones
+            self.across(self.all_stages)
+            self._alone = self._new_group(())
+            for count in range(1, len(shape) + 1):
+                for axes in itertools.combinations(range(len(shape)), count):
+                    self.group(axes)
+                    self.group(axes, background=True)
+
+    def _device_mesh(self) -> DeviceMesh:
+        shape = self.shape if self.stages == 1 else (self.stages, *self.shape)
+        own: Any = dict.fromkeys(range(len(shape)), self._backend) if self._backend else None
+        if self.stages == 1:
+            return init_device_mesh(self.device.type, shape, backend_override=own)
+        names = "stage", *(f"axis{axis}" for axis in range(len(self.shape)))
+        full = init_device_mesh(self.device.type, shape, mesh_dim_names=names, backend_override=own)
+        return full[names[1:]]
 
     @functools.cached_property
     def host(self) -> "Grid":
         """The same ranks on their CPUs. All must first ask for it at the same point."""
-        return Grid(self.shape, torch.device("cpu"), "gloo")
+        return Grid(self.shape, torch.device("cpu"), "gloo", self.stages)
+
+    @property
+    def all_stages(self) -> Stages:
+        return tuple(range(self.stages))
+
+    def rank_in(self, stage: int) -> int:
+        """The rank that has these coordinates there."""
+        return stage * math.prod(self.shape) + self._place
 
     def of(self, op: Op) -> "Grid":
         return self.host if op.on_host else self
@@ -55,6 +85,9 @@ class Grid:
 
         Background traffic has groups of its own, or a blocking collective would queue behind it.
         """
+        if self.size(axes) == 1 and self.stages > 1:
+            return self._alone
+        axes = tuple(axis for axis in axes if self.shape[axis] > 1) or axes
         if background:
             if axes not in self._background_groups:
                 self._background_groups[axes] = self._new_group(axes)
@@ -68,18 +101,32 @@ class Grid:
                 self._groups[axes] = self._new_group(axes)
         return self._groups[axes]
 
+    def across(self, stages: Stages) -> dist.ProcessGroup:
+        """The ranks with these coordinates in these stages. All, even others, must ask alike."""
+        if stages not in self._groups_across:
+            by_stage = np.arange(dist.get_world_size()).reshape(self.stages, -1)
+            self._groups_across[stages] = self._own_of(by_stage[list(stages)].T)
+        return self._groups_across[stages]
+
+    @functools.cached_property
+    def everyone(self) -> dist.ProcessGroup | None:
+        """The ranks of all stages."""
+        return self._own_of(np.arange(dist.get_world_size())[None]) if self._backend else None
+
     def _new_group(self, axes: Axes) -> dist.ProcessGroup:
-        members = rank_groups(self.shape, axes).tolist()
+        return self._own_of(rank_groups((self.stages, *self.shape), tuple(x + 1 for x in axes)))
+
+    def _own_of(self, members: np.ndarray) -> dist.ProcessGroup:
         group: dist.ProcessGroup
-        group, _ = dist.new_subgroups_by_enumeration(members, backend=self._backend)
+        group, _ = dist.new_subgroups_by_enumeration(members.tolist(), backend=self._backend)
         return group
 
 
-def grid_for(shape: Shape, device: torch.device) -> Grid:
+def grid_for(shape: Shape, device: torch.device, stages: int = 1) -> Grid:
     """Groups are slow to make and are never freed, so models with one mesh share them."""
-    return _grid(shape, device, dist.group.WORLD)
+    return _grid(shape, device, stages, dist.group.WORLD)
 
 
 @functools.cache
-def _grid(shape: Shape, device: torch.device, world: object) -> Grid:
-    return Grid(shape, device)
+def _grid(shape: Shape, device: torch.device, stages: int, world: object) -> Grid:
+    return Grid(shape, device, stages=stages)

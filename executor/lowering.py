@@ -15,7 +15,7 @@ from executor.grid import Grid
 from executor.source import Source, listed
 from executor.ways import Mover, regather_in_backward
 from planner.graph import Graph, Op, Use, Value
-from planner.kinds import LOSS, ROWS
+from planner.kinds import LOSS, ROWS, SEND
 from planner.plan import Program
 from planner.prefetch import Prefetch
 from planner.recipes import Held
@@ -26,21 +26,38 @@ Fetch = Callable[[Op, Layout], torch.Tensor]  # this rank's part of a parameter,
 
 
 class Lowered:
-    def __init__(self, graph: Graph, program: Program, grid: Grid, compiles: bool = False) -> None:
-        self.graph, self.program = graph, program
+    """For one stage of a pipeline, `whole` is the graph of them all."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        program: Program,
+        grid: Grid,
+        compiles: bool = False,
+        whole: Graph | None = None,
+    ) -> None:
+        self.graph, self.program, whole = graph, program, whole or graph
+        self.losses = whole.of_kind(LOSS)
         for collective in program.collectives():
             grid.group(collective.axes)
         for bucket in program.buckets:
             grid.group(bucket.all_reduce.axes, bucket.background)
-        self.forward: Callable[[Run, Fetch], None] = _Writer(graph, program, grid, compiles).write()
+        writer = _Writer(graph, program, grid, compiles, whole.downstream_of(ROWS))
+        self.forward: Callable[[Run, Fetch], None] = writer.write()
+
+    def layout_at(self, op: Op) -> Layout:
+        """Of the tensor that a sink takes or a source gives."""
+        return self.program.by_name[op.name].ends[0].layout
 
 
 class _Writer:
     """A variable holds a tensor, or a Held if the tensor may have a recipe."""
 
-    def __init__(self, graph: Graph, program: Program, grid: Grid, compiles: bool) -> None:
+    def __init__(
+        self, graph: Graph, program: Program, grid: Grid, compiles: bool, by_rows: set[Op]
+    ) -> None:
         self._graph, self._program, self._grid, self._compiles = graph, program, grid, compiles
-        self._schedule, self._by_rows = Schedule.of(graph, program), graph.downstream_of(ROWS)
+        self._schedule, self._by_rows = Schedule.of(graph, program), by_rows
         self._prefetch = Prefetch.of(self._schedule, program)
         sizes = Counter(self._prefetch.convoy.values())
         self._convoys = {number: (Convoy(size), Convoy(size)) for number, size in sizes.items()}
@@ -88,7 +105,8 @@ class _Writer:
             layout = self._program.by_name[op.name].outputs[0].layout
             self._source.lines.append(f"{outputs[0]} = fetch({constant(op)}, {constant(layout)})")
         else:
-            self._line(f"run.sinks[{constant(op)}] = {inputs[0]}{'.detach()' * (op.kind != LOSS)}")
+            detach = ".detach()" * (op.kind not in (LOSS, SEND))
+            self._line(f"run.sinks[{constant(op)}] = {inputs[0]}{detach}")
         self._free(moved)
         for value in op.outputs:
             if value in self._schedule.paths and value not in self._prefetch.background:

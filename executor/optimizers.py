@@ -6,6 +6,7 @@ step under a mode that completes every reduction, and runs a refused op on whole
 """
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from costmodel.errors import ShardwrightError
 from executor import local_steps
-from executor.parameters import was_replaced
+from executor.parameters import is_staged, was_replaced
 from planner import torch_internals
 from planner.graph import map_leaves
 
@@ -112,6 +113,17 @@ def _completed(tensor: DTensor) -> DTensor:
     return tensor
 
 
+def _check_for_stages(optimizer: optim.Optimizer) -> None:
+    cause = f"{type(optimizer).__name__} sees only one stage's parameters under this plan"
+    if isinstance(optimizer, optim.LBFGS):
+        raise ShardwrightError(f"{cause}, and needs them all. Pass stages=1.")
+    if not type(optimizer).__module__.startswith("torch.optim"):
+        warnings.warn(
+            f"{cause}. If it joins figures of several, as a global norm does, pass stages=1.",
+            stacklevel=1,
+        )
+
+
 @functools.cache
 def watch_optimizers() -> None:
     """From now on, for every optimizer in this process."""
@@ -124,6 +136,8 @@ def watch_optimizers() -> None:
                 "this optimizer holds the parameters that the model had before parallelize. "
                 "Create it afterwards, from parallel.parameters()."
             )
+        if type(optimizer) not in _ELEMENTWISE and any(map(is_staged, parameters)):
+            _check_for_stages(optimizer)
         if optimizer in entered or not any(isinstance(p, DTensor) for p in parameters):
             return
         if type(optimizer) in _ELEMENTWISE:

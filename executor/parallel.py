@@ -43,7 +43,15 @@ class Parallel:
         return (parameter for _, parameter in self.named_parameters())
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        return ((name, stored.parameter) for name, stored in self._runner.stored.items())
+        """Those of this rank's stage.
+
+        No optimizer takes an empty list, so a stage that trains none also gives one of another
+        stage's. It is on the meta device, and never gets a gradient.
+        """
+        stored = self._runner.stored
+        trained = [name for name, held in stored.items() if held.parameter.requires_grad]
+        spare = [] if any(stored[name].is_here for name in trained) else (trained or [*stored])[:1]
+        return ((name, x.parameter) for name, x in stored.items() if x.is_here or name in spare)
 
     def forward_backward(self, batch: Any) -> torch.Tensor:
         """Add the batch's gradients to `.grad`, and return its detached loss."""
@@ -101,7 +109,7 @@ class Parallel:
         runner = self._runner
         live = checkpoints.Live(self._model, runner.stored, optimizer)
         dropout = {"seed": runner.seed, "steps": runner.steps}
-        checkpoints.save(_path(folder), live, dropout, {} if extra is None else extra)
+        checkpoints.save(_path(folder), live, runner.grid, dropout, {} if extra is None else extra)
 
     def load_checkpoint(
         self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None
@@ -116,11 +124,13 @@ class Parallel:
 
 def full_gradients(parallel: Parallel) -> dict[str, torch.Tensor | None]:
     """Whole dense CPU copies. Call it on every rank."""
+    stored = parallel._runner.stored
+    found = {name for name, held in stored.items() if held.parameter.grad is not None}
+    if parallel._runner.grid.stages > 1:
+        found = found.union(*ranks.tell_all(list(found)))
     return {
-        name: None
-        if stored.parameter.grad is None
-        else _cpu_copy(stored.whole(stored.parameter.grad))
-        for name, stored in parallel._runner.stored.items()
+        name: _cpu_copy(held.whole(held.parameter.grad)) if name in found else None
+        for name, held in stored.items()
     }
 
 
@@ -134,7 +144,7 @@ def finite_parameters(parallel: Parallel) -> set[str]:
     return {
         name
         for name, stored in parallel._runner.stored.items()
-        if stored.local(stored.parameter).isfinite().all()
+        if stored.is_here and stored.local(stored.parameter).isfinite().all()
     }
 
 

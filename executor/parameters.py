@@ -14,7 +14,8 @@ from costmodel.errors import ShardwrightError
 from costmodel.layout import Layout, Shape, replicated
 from executor import ranks
 from executor.collectives import local_part, whole
-from executor.grid import Grid
+from executor.grid import Grid, Stages
+from executor.messages import broadcast
 from executor.startup import Part, Startup, box_of
 from executor.weight_files import Box
 from planner import torch_internals
@@ -24,17 +25,24 @@ from planner.kinds import CONSTANT, PARAMETER
 from planner.plan import Program
 
 _TAKEN = "_taken_over_by_shardwright"
+_STAGED = "_in_a_shardwright_pipeline"
 
 
 @dataclass
 class Stored:
     """A DTensor of the global shape. A table with sparse gradients is a plain tensor of this
-    rank's part instead, since torch's optimizers take no sparse DTensor."""
+    rank's part instead, since torch's optimizers take no sparse DTensor. Outside its `stages`,
+    a parameter is on the meta device."""
 
     parameter: nn.Parameter
     shape: Shape
     layout: Layout
     grid: Grid
+    stages: Stages
+
+    @property
+    def is_here(self) -> bool:
+        return self.grid.stage in self.stages
 
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
         """This rank's part of the parameter or its gradient, sharing its memory."""
@@ -52,8 +60,15 @@ class Stored:
             return _as_dtensor(local.to_dense(), self.shape, self.layout, self.grid)
         return local
 
-    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
-        return whole(self.local(tensor).to_dense(), self.shape, self.layout, self.grid)
+    def whole(self, tensor: torch.Tensor | None) -> torch.Tensor:
+        """The parameter or its gradient, on all ranks. Only its first stage's `tensor` is read."""
+        grid = self.grid
+        if grid.stage == self.stages[0]:
+            assert tensor is not None
+            found = whole(self.local(tensor).to_dense(), self.shape, self.layout, grid)
+        else:
+            found = torch.empty(self.shape, dtype=self.parameter.dtype, device=grid.device)
+        return broadcast(found, self.stages[0], grid.all_stages, grid)
 
     def add_gradient(self, local: torch.Tensor) -> None:
         parameter = self.parameter
@@ -86,7 +101,7 @@ def check_weights(model: nn.Module) -> None:
         tensor = slot.tensor
         if nn.parameter.is_lazy(tensor):
             continue  # capture refuses it
-        if isinstance(tensor, DTensor) or was_replaced(tensor):
+        if isinstance(tensor, DTensor) or was_replaced(tensor) or is_staged(tensor):
             raise ShardwrightError(
                 f"'{name}' is already distributed. Pass a fresh single-device model."
             )
@@ -132,27 +147,36 @@ def take_over(
         name: Part(program.by_name[op.name].outputs[0].layout, op.output.dtype, grids[name].device)
         for name, op in parameters.items()
     }
-    given = ranks.together(lambda: startup.local_values(parts, grid, seed))
+    homes = {name: program.by_name[op.name].stages or (0,) for name, op in parameters.items()}
+    here = {name: x for name, x in parts.items() if grid.stage in homes.get(name, grid.all_stages)}
+    given = ranks.together(lambda: startup.local_values(here, grid, seed))
     stored = {}
     for name, slot in slots.items():
-        grid = grids[name]
-        local = given.pop(name) if name in given else _from_first(slot.tensor, parts[name], grid)
+        grid, part = grids[name], parts[name]
+        local = (
+            given.pop(name, None) if startup.gives(name) else _from_first(slot.tensor, part, grid)
+        )
         if slot.kind != PARAMETER:
+            assert local is not None
             slot.put(local.requires_grad_(slot.tensor.requires_grad))
             continue
-        shape, layout = tuple(slot.tensor.shape), parts[name].layout
-        is_sparse = graph.has_sparse_gradient(parameters[name])
-        held = local if is_sparse else _as_dtensor(local, shape, layout, grid)
-        stored[name] = Stored(nn.Parameter(held, slot.tensor.requires_grad), shape, layout, grid)
-        slot.put(stored[name].parameter)
+        shape = tuple(slot.tensor.shape)
+        if local is None or name not in here:
+            local = torch.empty(shape, dtype=part.dtype, device="meta")
+        elif not graph.has_sparse_gradient(parameters[name]):
+            local = _as_dtensor(local, shape, part.layout, grid)
+        parameter = nn.Parameter(local, slot.tensor.requires_grad)
+        if grid.stages > 1:
+            setattr(parameter, _STAGED, True)
+        stored[name] = Stored(parameter, shape, part.layout, grid, homes[name])
+        slot.put(parameter)
         _release(slot.tensor)
     return stored
 
 
 def _from_first(tensor: torch.Tensor, part: Part, grid: Grid) -> torch.Tensor:
     values = tensor.detach().to(grid.device, memory_format=torch.contiguous_format, copy=True)
-    everyone = grid.group(tuple(range(len(grid.shape))))
-    dist.broadcast(values.view(-1).view(torch.uint8), src=0, group=everyone)
+    dist.broadcast(values.view(-1).view(torch.uint8), src=0, group=grid.everyone)
     local = local_part(values, part.layout, grid)
     is_part = local.shape != values.shape
     return local.to(part.device, part.dtype, copy=is_part, memory_format=torch.contiguous_format)
@@ -171,8 +195,13 @@ def are_alike(parameters: Sequence[torch.Tensor]) -> bool:
     kinds = {
         id(held.device_mesh) if isinstance(held, DTensor) and not held.is_complex() else None
         for held in parameters
+        if not (held.is_meta and is_staged(held))
     }
     return len(kinds) == 1 and None not in kinds
+
+
+def is_staged(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, _STAGED)
 
 
 def was_replaced(parameter: torch.Tensor) -> bool:

@@ -1,7 +1,9 @@
 """The device work of one step: forward and backward for each micro-batch, then the reductions."""
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -28,47 +30,70 @@ class Results(NamedTuple):
 
 
 def run_passes(lowered: Lowered, source: Fetch, grid: Grid, seed: int, step: int) -> Results:
-    graph, terms = lowered.graph, []
-    run = Run(seed, step, MicroBatches(graph.micro_batches), Faults(graph))
-    collected = Collected(graph, lowered.program, grid, run.micro)
-
-    def fetch(op: Op, layout: Layout) -> torch.Tensor:
-        trains = op.kind == PARAMETER and op.output.requires_grad
-        return collected.watch(op, source(op, layout)) if trains else source(op, layout)
-
-    # One thread, or the host's ops could reorder the collectives of backward.
-    with randomness.preserved(grid.device), torch.autograd.set_multithreading_enabled(False):
-        for index in range(graph.micro_batches):
-            run.micro.index = index
-            lowered.forward(run, fetch)
-            terms.append(_backward(run, lowered, collected, grid))
-    run.micro.weights.clear()
-    with torch.no_grad():
-        tally = torch.cat([torch.stack(terms).double().sum()[None], run.faults.counts(grid.device)])
-        tally = collected.reduce(tally)
-    loss = tally[0].to(terms[0].dtype).reshape(terms[0].shape)
-    return Results(
-        loss, collected.gradients, run.sinks, functools.partial(run.faults.raise_any, tally[1:])
-    )
+    passes = Passes(lowered, grid, seed, step, Faults(lowered.graph))
+    with passes.running():
+        for index in range(lowered.graph.micro_batches):
+            passes.backward(passes.forward(index, source))
+    return passes.results(passes.collected.reduce(passes.tally()))
 
 
-def _backward(run: Run, lowered: Lowered, collected: Collected, grid: Grid) -> torch.Tensor:
-    """Collect one micro-batch's gradients, and return this rank's term of its loss."""
-    sink = next((op for op in run.sinks if op.kind == LOSS), None)
-    if sink is None:
-        return torch.zeros((), device=grid.device)
-    loss = run.sinks.pop(sink)
-    copies = axes_with(lowered.program.by_name[sink.name].inputs[0].layout, REPLICATE, grid.shape)
-    if loss.requires_grad:
-        seed = torch.full_like(loss, 1 / grid.size(copies))
-        leaves, roots = ([pair[at] for pair in run.micro.markers] for at in (0, 1))
-        seeds = [seed, *map(torch.empty_like, roots)]
-        try:
-            torch.autograd.grad([loss, *roots], collected.leaves + leaves, seeds, allow_unused=True)
-        except NotImplementedError as error:
-            raise ShardwrightError(
-                f"backward failed: {first_line(error)}. Detach that op's input, or replace the op."
-            ) from error
-    collected.leaves.clear()
-    run.micro.markers.clear()
-    return keep_on_first(loss.detach(), grid, copies)
+class Passes:
+    def __init__(self, lowered: Lowered, grid: Grid, seed: int, step: int, faults: Faults) -> None:
+        self._lowered, self._grid, self.faults = lowered, grid, faults
+        self._run = Run(seed, step, MicroBatches(lowered.graph.micro_batches), faults)
+        self.sinks = self._run.sinks  # of the latest forward
+        self.collected = Collected(lowered.graph, lowered.program, grid)
+        self._terms: list[torch.Tensor] = []  # this rank's, of each micro-batch's loss
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        # One thread, or the host's ops could reorder the collectives of backward.
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        with one_thread, randomness.preserved(self._grid.device):
+            yield
+        self._run.micro.weights.clear()
+
+    def forward(self, index: int, source: Fetch) -> MicroBatches:
+        micro, grid = self._run.micro.at(index), self._grid
+
+        def fetch(op: Op, layout: Layout) -> torch.Tensor:
+            if op.kind == PARAMETER and op.output.requires_grad:
+                return self.collected.watch(op, source(op, layout), micro)
+            return source(op, layout)
+
+        self._lowered.forward(dataclasses.replace(self._run, micro=micro), fetch)
+        for sink in [op for op in self.sinks if op.kind == LOSS]:
+            loss, layout = self.sinks.pop(sink), self._lowered.layout_at(sink)
+            copies = axes_with(layout, REPLICATE, grid.shape)
+            self._terms.append(keep_on_first(loss.detach(), grid, copies))
+            if loss.requires_grad:
+                micro.seeds.append((loss, torch.full_like(loss, 1 / grid.size(copies))))
+        return micro
+
+    def backward(self, micro: MicroBatches) -> None:
+        if micro.seeds:
+            markers = [(root, torch.empty_like(root)) for root in micro.markers]
+            roots, seeds = zip(*micro.seeds, *markers, strict=True)
+            try:
+                torch.autograd.grad(roots, micro.leaves, seeds, allow_unused=True)
+            except NotImplementedError as error:
+                raise ShardwrightError(
+                    f"backward failed: {first_line(error)}. Detach that op's input, or replace "
+                    "the op."
+                ) from error
+        for held in (micro.seeds, micro.leaves, micro.markers):  # the graph refers to `micro`
+            held.clear()
+
+    def tally(self) -> torch.Tensor:
+        """This rank's term of the loss, and its counts of faults."""
+        device = self._grid.device
+        terms = torch.stack(self._terms) if self._terms else torch.zeros((), device=device)
+        return torch.cat([terms.double().sum()[None], self.faults.counts(device)])
+
+    def results(self, totals: torch.Tensor) -> Results:
+        """`totals` is the sum of all ranks' tallies."""
+        loss = totals[0]
+        for sink in self._lowered.losses:
+            loss = loss.to(sink.inputs[0].dtype).reshape(sink.inputs[0].shape)
+        raise_faults = functools.partial(self.faults.raise_any, totals[1:])
+        return Results(loss, self.collected.gradients, self.sinks, raise_faults)

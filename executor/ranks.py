@@ -6,7 +6,8 @@ The messages go through the rendezvous store, so the only collectives of a step 
 import itertools
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -64,6 +65,16 @@ def tell_all(message: Any) -> list[Any]:
     for key in (*keys, f"{_prefix}/{number - 1}"):  # all have read the round before by now
         shared.delete_key(key)
     return list(json.loads(everyone))
+
+
+def all_arrive(place: str, members: Iterable[int], patience: timedelta) -> bool:
+    """Whether these ranks, of which this is one, all come to the place of that name in time."""
+    store().set(f"{_prefix}/{place}/{rank()}", "")
+    try:
+        store().wait([f"{_prefix}/{place}/{member}" for member in members], patience)
+    except RuntimeError:
+        return False
+    return True
 
 
 def largest(numbers: Sequence[int], device: torch.device) -> list[int]:

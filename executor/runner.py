@@ -2,19 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from costmodel.errors import ShardwrightError
 from costmodel.layout import Layout
+from executor import ranks
 from executor.collectives import local_part
+from executor.faults import GRAPHS_DIFFER
 from executor.feeding import Fed, Feeder
-from executor.grid import Grid
-from executor.lowering import Lowered
+from executor.grid import Grid, Stages
+from executor.lowering import Fetch, Lowered
 from executor.parameters import Stored
-from executor.passes import run_passes
+from executor.passes import Results, run_passes
 from planner import kinds, torch_internals
 from planner.adapt import adapt, as_planned
 from planner.capture.batch import read_batch
@@ -22,9 +24,10 @@ from planner.capture.export import Purpose, Trace
 from planner.capture.slots import Slot, assign
 from planner.capture.variants import Variants
 from planner.graph import Graph, Op
-from planner.plan import Plan
+from planner.plan import Plan, Program
 
 Sinks = Mapping[Op, torch.Tensor]
+Step = Callable[[Fetch, int, int], Results]  # it takes the seed and the step's number too
 
 _MOST_PROGRAMS = 64  # for batches of different shapes
 
@@ -40,18 +43,26 @@ class Runner:
     steps: int = 0
     compiles: bool = False
     last_graph: Graph | None = None
-    _lowered: dict[Graph, Lowered] = dataclasses.field(default_factory=dict)
+    _steps: dict[Graph, Step] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._frozen = {name: not x.parameter.requires_grad for name, x in self.stored.items()}
 
     def step(self, batch: Any, purpose: Purpose) -> Any:
         """The loss, or the model's output for a prediction."""
         fed = self.feeder.feed(read_batch(batch))
+        if self.grid.stages > 1:
+            self._follow_freezing()
         slots = self._slots()
         sized = self.variants.at(fed.batch, fed.shapes, purpose)
         whole = sized.graph(self.feeder.global_contents(fed, sized.masks.inputs))
-        lowered, self.last_graph = self._lower(whole, fed), whole
+        # Stages that disagree about their messages would never get as far as comparing stamps.
+        if self.grid.stages > 1 and len(set(ranks.tell_all(whole.fingerprint))) > 1:
+            raise ShardwrightError(GRAPHS_DIFFER)
+        run, self.last_graph = self._step_for(whole, fed), whole
         source = functools.partial(self._source, fed, slots)
         with torch.inference_mode(False), torch.set_grad_enabled(purpose is Purpose.TRAIN):
-            results = run_passes(lowered, source, self.grid, self.seed, self.steps)
+            results = run(source, self.seed, self.steps)
         results.raise_faults()
         with torch.no_grad():
             while results.gradients:  # one by one, so that adding to old ones frees the new
@@ -61,16 +72,26 @@ class Runner:
         self.steps += purpose is Purpose.TRAIN
         return _output(results.sinks, sized.trace) if purpose is Purpose.PREDICT else results.loss
 
-    def _lower(self, whole: Graph, fed: Fed) -> Lowered:
-        lowered = self._lowered.pop(whole, None)
-        if lowered is None:
+    def _step_for(self, whole: Graph, fed: Fed) -> Step:
+        step = self._steps.pop(whole, None)
+        if step is None:
             graph = as_planned(self.plan, whole)
             program = adapt(self.plan, graph, self.feeder.axes, fed.split)
-            lowered = Lowered(graph, program, self.grid, self.compiles)
-        if len(self._lowered) == _MOST_PROGRAMS:
-            del self._lowered[next(iter(self._lowered))]  # the least recently used
-        self._lowered[whole] = lowered
-        return lowered
+            homes = {name: stored.stages for name, stored in self.stored.items()}
+            step = step_of(self.plan, graph, program, self.grid, homes, self.compiles)
+        if len(self._steps) == _MOST_PROGRAMS:
+            del self._steps[next(iter(self._steps))]  # the least recently used
+        self._steps[whole] = step
+        return step
+
+    def _follow_freezing(self) -> None:
+        """A stage's `parameters()` are its own, so it must tell the others which it has frozen."""
+        now = {name: not stored.parameter.requires_grad for name, stored in self.stored.items()}
+        changes = {name: flag for name, flag in now.items() if flag != self._frozen[name]}
+        for told in ranks.tell_all(changes):
+            self._frozen |= told
+            for name, is_frozen in told.items():
+                self.stored[name].parameter.requires_grad_(not is_frozen)
 
     def _slots(self) -> dict[str, Slot]:
         slots = self.variants.slots()
@@ -103,11 +124,30 @@ class Runner:
             if op.kind == kinds.ASSIGN:
                 assign(self.variants.subject.model, op.key, tensor)
             elif stored := self.stored.get(op.key):
-                stored.local(stored.parameter).copy_(local_part(tensor, stored.layout, stored.grid))
+                if stored.is_here:
+                    part = local_part(tensor, stored.layout, stored.grid)
+                    stored.local(stored.parameter).copy_(part)
             else:
                 slots[op.key].tensor.copy_(tensor)
         for update in trace.updates:
             update.apply()
+
+
+def step_of(
+    plan: Plan,
+    graph: Graph,
+    program: Program,
+    grid: Grid,
+    homes: Mapping[str, Stages],
+    compiles: bool = False,
+) -> Step:
+    """This rank's device work. `homes` has the stages that hold each parameter."""
+    if grid.stages > 1:
+        from executor.pipeline import Pipeline  # its imports are slow
+
+        return Pipeline(plan, graph, program, grid, homes, compiles).run
+    lowered = Lowered(graph, program, grid, compiles)
+    return lambda source, seed, step: run_passes(lowered, source, grid, seed, step)
 
 
 def _output(sinks: Sinks, trace: Trace) -> Any:

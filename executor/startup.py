@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -65,29 +65,36 @@ class Startup:
         }
         return hashlib.sha256(repr((stored, list(self._unset))).encode()).hexdigest()
 
+    def gives(self, name: str) -> bool:
+        """Whether the tensor gets other values than the model's own."""
+        return name in self._unset or name in self.matched.entries
+
     def local_values(
         self, parts: Mapping[str, Part], grid: Grid, seed: int
     ) -> dict[str, torch.Tensor]:
-        """This rank's part of each tensor, except those that keep the model's own values."""
+        """This rank's part of each tensor that it gives, of those in `parts`."""
         values: dict[str, torch.Tensor] = {}
+        done: set[str] = set()
 
+        # Other stages' tensors are drawn too: what a constructor draws depends on its company.
         def keep(name: str, tensor: torch.Tensor) -> None:
-            part = parts[name]
-            values[name] = local_part(tensor.detach(), part.layout, grid).to(
-                part.device, part.dtype, copy=True, memory_format=torch.contiguous_format
-            )
+            done.add(name)
+            if part := parts.get(name):
+                values[name] = local_part(tensor.detach(), part.layout, grid).to(
+                    part.device, part.dtype, copy=True, memory_format=torch.contiguous_format
+                )
 
         if self._unset:  # first, since it takes whole tensors for a moment
-            self._initialise(seed, keep, values)
+            self._initialise(seed, keep, done)
         for name, (entry, *_) in self.matched.entries.items():
-            part = parts[name]
-            box = box_of(tuple(self._slots[name].tensor.shape), part.layout, grid)
-            self.matched.check_copies(name, box)
-            values[name] = entry.read(box, part.dtype, part.device)
+            if part := parts.get(name):
+                box = box_of(tuple(self._slots[name].tensor.shape), part.layout, grid)
+                self.matched.check_copies(name, box)
+                values[name] = entry.read(box, part.dtype, part.device)
         return values
 
     def _initialise(
-        self, seed: int, keep: Callable[[str, torch.Tensor], None], done: Mapping[str, object]
+        self, seed: int, keep: Callable[[str, torch.Tensor], None], done: Container[str]
     ) -> None:
         self._initialisers.run(self._unset.keys() - self._constructed.keys(), seed, keep)
         by_module = defaultdict(list)

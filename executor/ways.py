@@ -26,15 +26,27 @@ Finish = Callable[[], torch.Tensor]
 
 @dataclass
 class MicroBatches:
-    """Which micro-batch is running, and what outlives it."""
+    """One micro-batch, from its forward to its backward. A pipeline has several in flight.
+
+    All of a step share `weights` and `gradients`. Forwards run in order, and so do backwards.
+    """
 
     count: int
     index: int = 0
     weights: dict[Any, torch.Tensor] = field(default_factory=dict)
     gradients: dict[Any, torch.Tensor] = field(default_factory=dict)
     regathers: dict[Any, Recipe] = field(default_factory=dict)  # each starts a way again
-    # Pairs of a leaf and a root, with one node between them that backward must run.
-    markers: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+    # Backward runs from these tensors, with these gradients, to the leaves.
+    seeds: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+    leaves: list[torch.Tensor] = field(default_factory=list)
+    markers: list[torch.Tensor] = field(default_factory=list)  # of nodes that it must run too
+
+    def at(self, index: int) -> "MicroBatches":
+        return MicroBatches(self.count, index, self.weights, self.gradients)
+
+    @property
+    def is_last(self) -> bool:
+        return self.index + 1 == self.count
 
 
 class Leg(Protocol):
@@ -132,7 +144,7 @@ class Mover:
             micro.gradients[self] = gradient.to(
                 precise, memory_format=torch.contiguous_format, copy=True
             )
-        return micro.gradients.pop(self) if micro.index + 1 == micro.count else None
+        return micro.gradients.pop(self) if micro.is_last else None
 
 
 class Departure(NamedTuple):
@@ -152,8 +164,8 @@ def regather_in_backward(movers: Sequence[Mover], micro: MicroBatches) -> None:
         while pending:
             pending.pop().get()
 
-    leaf = torch.empty(0, requires_grad=True)
-    micro.markers.append((leaf, _Node.apply(leaf, torch.empty_like, set_out)))
+    micro.leaves.append(torch.empty(0, requires_grad=True))
+    micro.markers.append(_Node.apply(micro.leaves[-1], torch.empty_like, set_out))
 
 
 class _Node(torch.autograd.Function):

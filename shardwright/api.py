@@ -48,8 +48,8 @@ def plan(
 
     It needs no GPU, and no weights if the model is on the meta device. The options are `cluster`,
     `mode`, `pins`, `input_splits`, `alltoall`, `optimizer`, `memory`, `mesh`, `time_limit`,
-    `seed`, `precision`, `micro_batches` and `recompute`. Ctrl-C during the search returns the best
-    plan so far.
+    `seed`, `precision`, `stages`, `micro_batches` and `recompute`. Ctrl-C during the search
+    returns the best plan so far.
     """
     return find_plan(model, batch, loss_fn, options, interruptible=True)
 
@@ -128,9 +128,10 @@ def parallelize(
         )
         chosen = plan_file.from_json(text, "rank 0's plan")
 
-    grid, graph = grid_for(chosen.program.mesh, device), as_planned(chosen, captured.graph)
+    grid = grid_for(chosen.program.mesh, device, chosen.pipeline.stages)
+    graph = as_planned(chosen, captured.graph)
     feeder = Feeder(captured.batch, chosen.program, grid, local_batches)
-    if feeder.example_split:
+    if feeder.example_split and grid.stages == 1:  # an adapted program has no figures of stages
         program = adapt(chosen, graph, feeder.axes, feeder.example_split)
         chosen = dataclasses.replace(chosen, program=program)
     watch_optimizers()

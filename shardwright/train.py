@@ -137,10 +137,11 @@ class _Run:
             compile=self._options.compiles,
             seed=spec.seed,
         )
+        # With other stages' parameters, which are on the meta device, all build the same groups.
         self._optimizer = build_optimizer(
-            job, self._parallel.parameters(), training.optimizer, self._options.rate
+            job, self._model.parameters(), training.optimizer, self._options.rate
         )
-        names = {id(parameter): name for name, parameter in self._parallel.named_parameters()}
+        names = {id(parameter): name for name, parameter in self._model.named_parameters()}
         self._settings = [
             copy.deepcopy(plain_part({**group, "params": [names[id(p)] for p in group["params"]]}))
             for group in self._optimizer.param_groups

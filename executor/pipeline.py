@@ -1,0 +1,176 @@
+"""The device work of one step on one stage of a pipeline, with its messages to its neighbours."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from costmodel.layout import Layout, local_shape
+from executor import ranks
+from executor.collectives import differentiable
+from executor.faults import Faults
+from executor.grid import Grid, Stages
+from executor.lowering import Fetch, Lowered
+from executor.messages import Kind, Message, Tensors
+from executor.passes import Passes, Results
+from executor.schedules import Buffers, run_schedule
+from executor.sharing import Sharing
+from executor.ways import MicroBatches
+from planner.graph import Graph, Op, Use
+from planner.kinds import RECEIVE, SEND
+from planner.placement import place
+from planner.plan import Plan, Program
+from planner.stages import stage_part
+
+_PATIENCE = timedelta(seconds=60)  # for the other ranks of a stage to meet the same error
+_steps = itertools.count()
+
+
+class Pipeline:
+    """All ranks must make it at the same point. `homes` has the stages that hold each parameter."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        graph: Graph,
+        program: Program,
+        grid: Grid,
+        homes: Mapping[str, Stages],
+        compiles: bool,
+    ) -> None:
+        placement = place(graph, grid.stages, {op.name: op.stages for op in plan.program.ops})
+        self._graph, self.grid = graph, grid
+        self._sharing = Sharing(graph, program, placement, grid, homes)
+        part, own = stage_part(plan, graph, program, grid.stage)
+        self.lowered = Lowered(part, own, grid, compiles, whole=graph)
+        received, sent = part.of_kind(RECEIVE), part.of_kind(SEND)
+        self.incoming, self.outgoing = self._message(received), self._message(sent)
+        # No gradient is not a gradient of zeros, and only a user's backward gives none unannounced.
+        may_lack = any(op.own_backward and graph.runs_backward(op) for op in graph.ops)
+        returning = (op for op in sent if part.returns_gradient(Use(op, 0)))
+        returned = (op for op in received if part.gets_gradient(op.output))
+        self.incoming_gradients = self._message(returning, may_lack)
+        self.outgoing_gradients = self._message(returned, may_lack)
+
+    def _message(self, ops: Iterable[Op], may_lack: bool = False) -> Message:
+        grid, kinds = self.grid, {}
+        for op in ops:
+            (value,), layout = op.inputs + op.outputs, self.lowered.layout_at(op)
+            shape = local_shape(value.shape, layout, grid.shape, grid.coordinates)
+            kinds[op.key] = Kind(shape, value.dtype)
+        return Message(kinds, grid.device, may_lack)
+
+    def run(self, source: Fetch, seed: int, step: int) -> Results:
+        passes = Passes(self.lowered, self.grid, seed, step, Faults(self._graph))
+        work = _Work(self, passes, source, self._sharing.borrow(source))
+        with passes.running():
+            run_schedule(work, self.grid, self._graph.micro_batches)
+        with torch.no_grad():
+            own, gradients = passes.tally(), passes.collected.gradients
+            if work.is_broken:
+                gradients.clear()
+            tally = torch.cat([own, self._sharing.counts(gradients)])
+            if work.is_broken:
+                dist.all_reduce(tally)
+            else:
+                tally = passes.collected.reduce(tally)
+            self._sharing.sum_tied(gradients, tally[len(own) :])
+            sinks = self._sharing.spread(passes.sinks)
+        return passes.results(tally[: len(own)])._replace(sinks=sinks)
+
+
+class _Work:
+    """A stage that has met an error sends zeros from then on, so that all ranks get to raise it."""
+
+    def __init__(
+        self, pipeline: Pipeline, passes: Passes, source: Fetch, borrowed: dict[Op, torch.Tensor]
+    ) -> None:
+        self._pipeline, self._passes, self._source = pipeline, passes, source
+        self._borrowed, self._trains = borrowed, torch.is_grad_enabled()
+        self._number, self.is_broken = next(_steps), False
+        self._in_flight: dict[int, MicroBatches] = {}
+        # The gradients of the backward that is running: those it has got, and those it gives.
+        self._arrived: Tensors = {}
+        self._returned: Tensors = {}
+
+    def forward_buffers(self) -> Buffers:
+        return self._pipeline.incoming.buffers()
+
+    def backward_buffers(self) -> Buffers:
+        return self._pipeline.incoming_gradients.buffers()
+
+    def forward(self, index: int, received: Buffers) -> Buffers:
+        pipeline = self._pipeline
+        return self._pass(self._forward, index, received, pipeline.incoming, pipeline.outgoing)
+
+    def backward(self, index: int, received: Buffers) -> Buffers:
+        messages = self._pipeline.incoming_gradients, self._pipeline.outgoing_gradients
+        return self._pass(self._backward, index, received, *messages)
+
+    def _pass(
+        self,
+        run: Callable[[int, Tensors], Tensors],
+        index: int,
+        received: Buffers,
+        incoming: Message,
+        outgoing: Message,
+    ) -> Buffers:
+        tensors = incoming.unpacked(received)
+        received.clear()
+        try:
+            with torch.set_grad_enabled(self._trains):
+                return outgoing.packed({} if self.is_broken else run(index, tensors))
+        except Exception as error:
+            Faults.raise_if_fatal(error)
+            if not self._whole_stage_fails():  # its other ranks may be waiting in a collective
+                raise
+            self._passes.faults.note(f"stage {self._pipeline.grid.stage} failed", error)
+            self.is_broken = True
+            return outgoing.packed({})
+
+    def _whole_stage_fails(self) -> bool:
+        grid = self._pipeline.grid
+        size = math.prod(grid.shape)
+        members = range(grid.stage * size, (grid.stage + 1) * size)
+        return ranks.all_arrive(f"failure/{self._number}", members, _PATIENCE)
+
+    def _forward(self, index: int, received: Tensors) -> Tensors:
+        """Autograd holds empty tensors at both ends, and so keeps no message alive by itself."""
+        pipeline, sinks, sent = self._pipeline, self._passes.sinks, {}
+        leaf = torch.empty(0, requires_grad=True)
+
+        def source(op: Op, layout: Layout) -> torch.Tensor:
+            if op in self._borrowed:
+                return self._borrowed[op].detach()
+            if op.kind != RECEIVE:
+                return self._source(op, layout)
+            if op.key not in pipeline.outgoing_gradients.kinds:
+                return received.pop(op.key)
+            give_back = functools.partial(self._give_back, op.key)
+            return differentiable(lambda _: received.pop(op.key), give_back)(leaf)
+
+        micro = self._in_flight[index] = self._passes.forward(index, source)
+        micro.leaves.append(leaf)
+        for op in [op for op in sinks if op.kind == SEND]:
+            sent[op.key] = tensor = sinks.pop(op)
+            if op.key in pipeline.incoming_gradients.kinds and tensor.requires_grad:
+                take = functools.partial(self._take, op.key)
+                root = differentiable(lambda x: x.new_empty(0), take)(tensor)
+                micro.seeds.append((root, torch.empty_like(root)))
+        return sent
+
+    def _backward(self, index: int, gradients: Tensors) -> Tensors:
+        self._arrived, self._returned = gradients, {}
+        self._passes.backward(self._in_flight.pop(index))
+        return self._returned
+
+    def _take(self, key: int, _: torch.Tensor) -> torch.Tensor | None:
+        return self._arrived.pop(key, None)
+
+    def _give_back(self, key: int, gradient: torch.Tensor) -> None:
+        # A copy: it may be a parameter's too, to which the next backward adds while this travels.
+        self._returned[key] = gradient.clone(memory_format=torch.contiguous_format)

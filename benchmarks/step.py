@@ -62,7 +62,7 @@ def _synchronise(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _check_losses(steps: Mapping[str, Step], device: torch.device) -> None:
+def check_losses(steps: Mapping[str, Step], device: torch.device) -> None:
     """A ratio means nothing unless both sides train the same model on the same batch."""
     losses = torch.stack([step().float().to(device) for step in steps.values()])
     dist.all_reduce(losses)
@@ -85,7 +85,7 @@ def race(name: str, modes: Sequence[str], given: argparse.Namespace) -> list[boo
             steps[mode + _PLAIN] = with_plain_batch_norm(steps[mode])
         steps[rival] = RIVALS[rival](job, device, given.optimizer)
     if not has_batch_norm:
-        _check_losses(steps, device)
+        check_losses(steps, device)
     times_s, verdicts = timed(steps, given.rounds, device), []
     for mode, rival, most in matches:
         judged = mode + _LOCAL * has_batch_norm

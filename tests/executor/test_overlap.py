@@ -53,7 +53,7 @@ def without_latency(overlap=0.85):
     return dataclasses.replace(
         known,
         device=dataclasses.replace(known.device, launch_s=1e-15, overlap=overlap),
-        intra_node=dataclasses.replace(known.intra_node, latency_s=1e-15),
+        intra_node=dataclasses.replace(known.intra_node, latency_s=1e-15, overhead_s=()),
     )
 
 

@@ -15,6 +15,7 @@ from small_models import Watch, floats
 from torch import nn
 
 import shardwright
+from costmodel.cluster import every_collective
 from costmodel.cluster_file import load_cluster
 from executor import collectives, compiling
 from executor.parallel import full_gradients
@@ -52,8 +53,10 @@ def without_latency(overlap=0.85):
     known = load_cluster(cluster())
     return dataclasses.replace(
         known,
-        device=dataclasses.replace(known.device, launch_s=1e-15, overlap=overlap),
-        intra_node=dataclasses.replace(known.intra_node, latency_s=1e-15, overhead_s=()),
+        device=dataclasses.replace(known.device, launch_s=1e-15, kernel_s=0.0, overlap=overlap),
+        intra_node=dataclasses.replace(
+            known.intra_node, latency_s=1e-15, overhead_s=every_collective(0.0)
+        ),
     )
 
 

@@ -9,7 +9,7 @@ from costmodel.cluster import Device
 
 class Optimizer(NamedTuple):
     states: int  # tensors of the parameter's size that it keeps
-    passes: int  # reads and writes of such a tensor in one of torch's unfused steps
+    passes: int  # reads and writes of such a tensor in one step
     temporaries: int  # such tensors that a step makes at once
 
     def temporary_bytes(self, device: Device, sizes: Sequence[int]) -> int:
@@ -21,8 +21,11 @@ class Optimizer(NamedTuple):
         return 2 * largest + second if self.temporaries else 0
 
 
+FUSED_ADAMW = "fused_adamw"
 OPTIMIZERS = {
     "adamw": Optimizer(states=2, passes=20, temporaries=1),
+    # It needs no temporary. One is counted so that its plans also fit with torch's default.
+    FUSED_ADAMW: Optimizer(states=2, passes=7, temporaries=1),
     "sgd": Optimizer(states=0, passes=3, temporaries=0),
     "momentum": Optimizer(states=1, passes=8, temporaries=0),
     "rmsprop": Optimizer(states=1, passes=13, temporaries=1),

@@ -1,8 +1,6 @@
 """Describe the hardware at hand as a cluster, for when the user names none."""
 
 import os
-import re
-import warnings
 from pathlib import Path
 
 import torch
@@ -10,12 +8,10 @@ import torch.distributed as dist
 
 from costmodel.cluster import Cluster
 from costmodel.errors import ShardwrightError
-from costmodel.presets import GIB, PRESETS, Preset
+from costmodel.presets import PRESETS, Preset
+from executor.gpu_names import gpu_preset
 
 CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
-
-# Boards that share a preset's name, but not its rates or its links.
-_OTHER_BOARDS = {"PCIE", "NVL", "LAPTOP", "MIG"}
 
 
 def local_cluster(devices: int | None = None) -> Cluster:
@@ -81,30 +77,7 @@ def _device_count(devices: int | None, gpus: int) -> int:
 def _gpu_preset(gpus: int) -> Preset:
     # Every rank runs the same program, so the smallest GPU sets the limit.
     gpu = min(map(torch.cuda.get_device_properties, range(gpus)), key=lambda gpu: gpu.total_memory)
-    words = set(re.split(r"[\s-]+", gpu.name.upper().replace("RTX ", "RTX")))
-    named = min(words & PRESETS.keys(), default=None)
-    chosen = named or _nearest_preset(words, (gpu.major, gpu.minor))
-    if chosen == "A100":
-        chosen = "A100-40GB" if gpu.total_memory < 60 * GIB else "A100-80GB"
-    if named and not words & _OTHER_BOARDS:
-        return PRESETS[chosen].with_device(chosen, gpu.total_memory)
-    warnings.warn(
-        f"There is no preset for {gpu.name}, so its speed and links are taken to be those of "
-        f"{chosen}. For a better plan, give its figures in a cluster file.",
-        stacklevel=3,
-    )
-    return PRESETS[chosen].with_device(gpu.name, gpu.total_memory)
-
-
-def _nearest_preset(words: set[str], capability: tuple[int, int]) -> str:
-    """A data-centre GPU is priced as its generation's; all others as a card on PCIe."""
-    if capability[0] == 10:
-        return "B200"
-    if capability[0] == 9:
-        return "H100"
-    if capability in ((7, 0), (8, 0)):
-        return "A100"
-    return "RTX4090" if "GEFORCE" in words else "L40S"
+    return gpu_preset(gpu.name, gpu.total_memory, (gpu.major, gpu.minor))
 
 
 def _host_memory_bytes() -> int:

@@ -21,6 +21,7 @@ from shardwright.flag_types import (
     Batch,
     Cluster,
     Devices,
+    Endpoint,
     InputSplits,
     Memory,
     Mesh,
@@ -28,6 +29,7 @@ from shardwright.flag_types import (
     Mode,
     Model,
     NoAlltoall,
+    Nodes,
     Optimizer,
     Pins,
     PlanFile,
@@ -37,10 +39,12 @@ from shardwright.flag_types import (
     Seed,
     Seq,
     Settings,
+    Stages,
     TimeLimit,
     TrustRemoteCode,
     option,
 )
+from shardwright.launch_options import LaunchOptions
 from shardwright.schedule import Schedule
 from shardwright.train_options import DEFAULT_TIMEOUT_S, TrainOptions
 
@@ -74,6 +78,7 @@ def plan(
     optimizer: Optimizer = None,
     memory: Memory = None,
     mesh: Mesh = None,
+    stages: Stages = None,
     precision: Precision = None,
     micro_batches: MicroBatches = None,
     recompute: Recompute = None,
@@ -162,6 +167,7 @@ def verify(
     optimizer: Optimizer = None,
     memory: Memory = None,
     mesh: Mesh = None,
+    stages: Stages = None,
     precision: Precision = None,
     micro_batches: MicroBatches = None,
     recompute: Recompute = None,
@@ -213,12 +219,8 @@ def train(
     max_restarts: Annotated[
         int, option("--max-restarts", "N", "Resume by itself when a rank fails.", min=0)
     ] = 0,
-    nodes: Annotated[
-        int | None, option("--nnodes", "N", "Nodes that run this command.", min=1)
-    ] = None,
-    endpoint: Annotated[
-        str | None, option("--rdzv-endpoint", "HOST[:PORT]", "The node where they meet.")
-    ] = None,
+    nodes: Nodes = None,
+    endpoint: Endpoint = None,
     plan_file: PlanFile = None,
     devices: Devices = None,
     cluster: Cluster = None,
@@ -229,6 +231,7 @@ def train(
     optimizer: Optimizer = None,
     memory: Memory = None,
     mesh: Mesh = None,
+    stages: Stages = None,
     precision: Precision = None,
     micro_batches: MicroBatches = None,
     recompute: Recompute = None,
@@ -271,6 +274,34 @@ def export(
     print(run_export(folder, output, trust_remote_code))
 
 
+@app.command()
+def calibrate(
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="For the cluster file.")
+    ],
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[FILE]...", help="Output of nccl-tests. Then nothing is run."),
+    ] = None,
+    cluster: Annotated[
+        str | None,
+        option("--cluster", "CLUSTER", "With FILE: the devices. Default: those that it lists."),
+    ] = None,
+    devices: Annotated[
+        int | None, option("--devices", "N", "Ranks in all. Default: all GPUs, or 2.", min=1)
+    ] = None,
+    nodes: Nodes = None,
+    endpoint: Endpoint = None,
+) -> None:
+    """Measure this hardware in about a minute, and write its cluster file."""
+    from shardwright.calibration.command import run_calibrate
+
+    _check_output("-o", output, [*(files or ()), cluster])
+    launch = LaunchOptions(nodes=nodes, endpoint=endpoint)
+    if text := run_calibrate(output, files or [], cluster, devices, launch):
+        print(text)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     if arguments is None and sys.argv[1:2] == ["plan"]:
@@ -306,7 +337,7 @@ def _request_fields(given: dict[str, Any]) -> dict[str, Any]:
 
     splits, plan_file = given["input_splits"], given.get("plan_file")
     plain = ["cluster", "mode", "optimizer", "memory", "mesh", "time_limit", "seed"]
-    plain += ["precision", "micro_batches", "recompute"]
+    plain += ["stages", "precision", "micro_batches", "recompute"]
     options = _without_none(
         **{name: given[name] for name in plain},
         pins=flags.parse_pins(given["pins"] or ()) or None,

@@ -12,6 +12,7 @@ import torch
 from costmodel.cluster import Cluster
 from costmodel.cluster_file import load_cluster
 from costmodel.errors import ShardwrightError
+from costmodel.memory import FUSED_ADAMW
 from costmodel.units import format_seconds
 from executor.hardware import local_cluster
 from executor.launch import RunFailed, launch
@@ -21,7 +22,7 @@ from planner.plan import Plan
 from shardwright import api, messages
 from shardwright.job import Job
 from shardwright.model_spec import ModelSpec, build_model, parse_model
-from shardwright.optimizers import optimizer_kind
+from shardwright.optimizers import build_optimizer, optimizer_kind
 from shardwright.verify import Verdict, verify
 
 Result = TypeVar("Result")
@@ -113,9 +114,11 @@ def _model_with_weights(job: Job) -> torch.nn.Module:
 
 def optimizer_of(request: Request, job: Job, model: torch.nn.Module) -> str:
     """The kind of optimizer that training uses."""
-    asked = request.options.get("optimizer")
+    planned = request.plan.optimizer if request.plan and job.optimizer is None else None
+    asked = planned or request.options.get("optimizer")
+    asked = "adamw" if asked == FUSED_ADAMW else asked
     if job.optimizer is None:
-        return request.plan.optimizer if request.plan else asked or "adamw"
+        return asked or "adamw"
     kind = optimizer_kind(job, model)
     if asked not in (None, kind):
         raise ShardwrightError(
@@ -138,9 +141,15 @@ def plan_of(
         api.check_plan(request.plan, model, job.batch, job.loss_fn, cluster.devices)
         return request.plan
     messages.say(f"Planning for {cluster.name}")
+    if optimizer == "adamw" and _is_fused(job, model):
+        optimizer = FUSED_ADAMW
     options = {**request.options, "cluster": cluster, "optimizer": optimizer}
     with messages.progress_as_lines():
         return api.find_plan(model, job.batch, job.loss_fn, options, interruptible=interruptible)
+
+
+def _is_fused(job: Job, model: torch.nn.Module) -> bool:
+    return bool(build_optimizer(job, model.parameters(), "adamw", None).defaults.get("fused"))
 
 
 def announce(plan: Plan) -> None:

@@ -34,7 +34,8 @@ Optimizer = Annotated[
     option("--optimizer", "NAME", "adamw (default), sgd, momentum, rmsprop or adagrad."),
 ]
 Memory = Annotated[str | None, option("--memory", "SIZE", "A cap per device, such as 40GiB.")]
-Mesh = Annotated[str | None, option("--mesh", "AxB", "Fix the mesh, such as 8x4.")]
+Mesh = Annotated[str | None, option("--mesh", "AxB", "Fix the mesh of a stage, such as 8x4.")]
+Stages = Annotated[int | None, option("--stages", "N", "Fix the number of pipeline stages.", min=1)]
 Precision = Annotated[
     str | None, option("--precision", "bf16", "Mixed, with float32 master weights.")
 ]
@@ -61,4 +62,8 @@ SavedPlan = Annotated[Path, typer.Argument(metavar="PLAN", help="A file from `pl
 Devices = Annotated[
     int | None,
     option("--devices", "N", "Ranks to start. Default: as planned, all GPUs, or 2.", min=1),
+]
+Nodes = Annotated[int | None, option("--nnodes", "N", "Nodes that run this command.", min=1)]
+Endpoint = Annotated[
+    str | None, option("--rdzv-endpoint", "HOST[:PORT]", "The node where they meet.")
 ]

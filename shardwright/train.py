@@ -32,6 +32,7 @@ from shardwright.messages import say
 from shardwright.metrics import Recorder, recording
 from shardwright.model_spec import HubSpec, ModelSpec, build_model
 from shardwright.optimizers import build_optimizer
+from shardwright.pace import Pace
 from shardwright.resuming import Recipe
 from shardwright.schedule import scaled_rates
 from shardwright.text_data import TextBatches
@@ -148,6 +149,8 @@ class _Run:
         ]
         self._were_finite = finite_parameters(self._parallel)  # a mask may hold -inf by design
         self._batches = Batches(training.text or job.data or (lambda: [job.batch]), spec.seed)
+        self._planned_amounts = amounts(job.batch)
+        self._pace = Pace(plan.step_time_s, plan.cluster, self._device.type, self._options.compiles)
         self._eval_random = seeding.RandomStream()
         self._can_save: bool | None = None  # known once the optimizer has its state
         self.progress = Progress()
@@ -216,6 +219,9 @@ class _Run:
             torch.cuda.synchronize()
         time_s = time.perf_counter() - start_s
         rows, tokens = amounts(batch)
+        is_planned = (rows, tokens) == self._planned_amounts
+        if is_planned and (text := self._pace.warning(time_s, step == options.steps)):
+            warnings.warn(text, stacklevel=1)
         return {
             "step": step,
             "loss": loss,

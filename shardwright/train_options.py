@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from costmodel.errors import ShardwrightError
+from shardwright.launch_options import LaunchOptions
 from shardwright.schedule import Schedule
 
 DEFAULT_TIMEOUT_S = 540.0  # NCCL gives up after 600, and names no rank
 
 
 @dataclass(frozen=True)
-class TrainOptions:
+class TrainOptions(LaunchOptions):
     out: Path
     steps: int
     data: Path | None = None
@@ -25,9 +26,6 @@ class TrainOptions:
     tensorboard: bool = False
     compiles: bool = False
     timeout_s: float = DEFAULT_TIMEOUT_S
-    max_restarts: int = 0
-    nodes: int | None = None
-    endpoint: str | None = None
 
     def __post_init__(self) -> None:
         if self.rate is not None and not 0 <= self.rate < math.inf:
@@ -38,5 +36,4 @@ class TrainOptions:
             raise ShardwrightError(f"--timeout is {self.timeout_s}. Give seconds above 0.")
         if self.tensorboard and importlib.util.find_spec("tensorboard") is None:
             raise ShardwrightError("--tensorboard needs its package: pip install tensorboard")
-        if self.endpoint is not None and (self.nodes or 1) == 1:
-            raise ShardwrightError("--rdzv-endpoint is for several nodes. Give --nnodes too.")
+        super().__post_init__()

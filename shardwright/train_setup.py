@@ -55,7 +55,7 @@ def prepare(
             "the plan differs from that of the run so far, so rounding and dropout's masks do too.",
             stacklevel=1,
         )
-    if plan.optimizer != optimizer:
+    if plan.optimizer.removeprefix("fused_") != optimizer:
         warnings.warn(
             f"the plan's memory counts {plan.optimizer}, but the Job's optimizer is like "
             f"{optimizer}. Plan again for a true estimate.",

@@ -7,6 +7,7 @@ from costmodel.memory import OPTIMIZERS, Memory
 
 IN_TORCH = {
     "adamw": torch.optim.AdamW,
+    "fused_adamw": functools.partial(torch.optim.AdamW, fused=True),
     "sgd": torch.optim.SGD,
     "momentum": functools.partial(torch.optim.SGD, momentum=0.9),
     "rmsprop": torch.optim.RMSprop,

@@ -1,0 +1,50 @@
+"""Times pieces of work on all ranks at once, since ranks that share a machine slow each other."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from executor import ranks
+
+Trial = Callable[[], Sequence[float]]  # does some work, and returns the seconds of its parts
+
+_LEAST_ROUNDS = 3
+_LEFT_OUT = 0.1  # the share of the rounds at each extreme
+
+
+def now_s(device: torch.device) -> float:
+    """Once the device has finished all its work."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def together_s(device: torch.device) -> float:
+    """Once all ranks are here."""
+    dist.barrier()
+    return now_s(device)
+
+
+def slowest_s(time_s: float, device: torch.device) -> float:
+    """The same on all ranks, so that they can decide by it."""
+    return ranks.largest([round(time_s * 1e9)], device)[0] / 1e9
+
+
+def in_rounds(trials: Sequence[Trial], budget_s: float, device: torch.device) -> list[list[float]]:
+    """Each trial's usual times on its slowest rank.
+
+    The trials take turns, so all meet the same moods of the machine, and cold caches as in a step.
+    A step adds up many calls, the rare slow ones too, so this is a trimmed mean and no median.
+    """
+    started_s, parts = now_s(device), [len(trial()) for trial in trials]  # this round warms up
+    rounds: list[list[float]] = []
+    while len(rounds) < _LEAST_ROUNDS or slowest_s(now_s(device) - started_s, device) < budget_s:
+        rounds.append([time_s for trial in trials for time_s in trial()])
+    times_s = torch.tensor(rounds, dtype=torch.float64, device=device)
+    dist.all_reduce(times_s, dist.ReduceOp.MAX)
+    spare = round(_LEFT_OUT * len(rounds))
+    usual_s = np.sort(times_s.tolist(), axis=0)[spare : len(rounds) - spare].mean(axis=0)
+    return [own.tolist() for own in np.split(usual_s, np.cumsum(parts)[:-1])]

@@ -1,0 +1,39 @@
+"""Gets the measuring onto this job's ranks."""
+
+import functools
+import warnings
+
+from executor import ranks
+from shardwright import commands, launching
+from shardwright.calibration.findings import Findings
+from shardwright.calibration.measuring import Effort, measure
+from shardwright.launch_options import LaunchOptions
+
+EFFORT = Effort()
+
+
+def run_measuring(devices: int | None, options: LaunchOptions) -> Findings | None:
+    """None on a rank that leaves the telling to another."""
+    request, work = (
+        commands.Request("", {}, {}, devices=devices),
+        functools.partial(_on_rank, devices),
+    )
+
+    def as_sole_parent() -> Findings:
+        return launching.start_ranks(work, commands.runnable_cluster(request).devices, options)
+
+    with warnings.catch_warnings():
+        _ignore_missing_preset()
+        findings, tells = launching.run(request, options, work, as_sole_parent)
+    return findings if tells else None
+
+
+def _on_rank(devices: int | None) -> Findings:
+    launching.check_rank_count(devices or ranks.size())
+    _ignore_missing_preset()
+    return measure(EFFORT)
+
+
+def _ignore_missing_preset() -> None:
+    """Its figures are only where the fit starts."""
+    warnings.filterwarnings("ignore", "There is no preset")

@@ -1,0 +1,86 @@
+"""Finds what the host spends on an op, a parameter and a step, from real steps of tiny models."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from costmodel.cluster import Cluster
+from costmodel.collectives import ALL_REDUCE, call_rate
+from costmodel.memory import FUSED_ADAMW
+from costmodel.regression import fit
+from executor.calibration.clock import Trial, now_s, together_s
+from executor.calibration.kernels import Prices
+from shardwright import api
+from shardwright.job import Job
+from shardwright.optimizers import build_optimizer
+
+_ROWS, _WIDTH = 4, 16  # a device's
+_SHAPES = (1, 1), (16, 1), (1, 16)  # layers, and runs of each: few ops and weights, or many
+_STEPS = 4
+_LEAST_S = 1e-6
+
+
+class _Tiny(nn.Module):
+    """A usual mix of ops and views, with so little to do that only their overhead counts."""
+
+    def __init__(self, layers: int, runs: int) -> None:
+        super().__init__()
+        self.norms = nn.ModuleList(nn.LayerNorm(_WIDTH) for _ in range(layers))
+        self.linears = nn.ModuleList(nn.Linear(_WIDTH, _WIDTH) for _ in range(layers))
+        self._runs = runs
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for norm, linear in [*zip(self.norms, self.linears, strict=True)] * self._runs:
+            heads = linear(norm(x)).view(len(x), 2, 2, -1).transpose(1, 2)
+            x = x + (F.silu(heads) * heads.softmax(-1)).reshape(x.shape)
+        return x.mean()
+
+
+class Overheads:
+    """Make it on every rank. `trials` are then timed, and `fit` takes their times."""
+
+    def __init__(self, cluster: Cluster, device: torch.device) -> None:
+        batch = torch.ones(_ROWS * cluster.devices, _WIDTH, device=device)
+        self.trials = [self._trial(_Tiny(*shape), batch, cluster) for shape in _SHAPES]
+
+    def _trial(self, model: _Tiny, batch: torch.Tensor, cluster: Cluster) -> Trial:
+        blocking = dataclasses.replace(cluster.device, overlap=0.0)  # so it has one collective
+        cluster = dataclasses.replace(cluster, device=blocking)
+        parallel = api.parallelize(
+            model, batch, cluster=cluster, mode="data", mesh=(cluster.devices,)
+        )
+        optimizer = build_optimizer(Job(lambda: model, batch), parallel.parameters(), "adamw", 0)
+
+        def steps(count: int) -> list[float]:
+            started_s = together_s(batch.device)
+            for _ in range(count):
+                optimizer.zero_grad()
+                float(parallel.forward_backward(batch))
+                optimizer.step()
+            return [(now_s(batch.device) - started_s) / count]
+
+        return functools.partial(steps, _STEPS)
+
+    def fit(self, cluster: Cluster, times_s: Sequence[Sequence[float]]) -> Cluster:
+        models = [
+            Prices(_Tiny(*shape), torch.ones(_ROWS, _WIDTH), FUSED_ADAMW) for shape in _SHAPES
+        ]
+        sum_s = 0.0
+        if cluster.devices > 1:
+            rate = call_rate(cluster, ALL_REDUCE, cluster.devices, cluster.nodes)
+            sum_s = rate.time_s(4 * _WIDTH**2)
+
+        def changed(figures: Mapping[str, float]) -> Cluster:
+            device = dataclasses.replace(cluster.device, **figures)  # type: ignore[arg-type]
+            return dataclasses.replace(cluster, device=device)
+
+        def predict(figures: Mapping[str, float]) -> list[float]:
+            return [sum_s + prices.time_s(changed(figures)) for prices in models]
+
+        op_s = max(cluster.device.launch_s, _LEAST_S)
+        start = {"launch_s": op_s, "parameter_s": 5 * op_s, "step_s": 50 * op_s}
+        return changed(fit(predict, [time_s for (time_s,) in times_s], start, pull=1e-3))

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 from costmodel.layout import Placement
+from planner.expert_splits import expert_splits
 from planner.graph import Graph, Op, Value
 from planner.kinds import EXPERT, INPUT
 from planner.rules import factors_of
@@ -80,14 +81,6 @@ def _options(op: Op, cuts: Iterable[Option], partial: Iterable[bool]) -> tuple[O
     is_float = not op.outputs or all(x.dtype.is_floating_point for x in op.inputs + op.outputs)
     splits.update(routed_options(factors, splits))
     return WHOLE, *sorted(splits), *(sums if is_float else ())
-
-
-def _splits_stack(op: Op, option: Option) -> bool:
-    """Whether a product has a matrix of its own for each index of this factor."""
-    factors = factors_of(op)
-    if factors.rule.routes:
-        return option.factor == factors.rule.routes[1]
-    return factors.rule.is_product and all(x.is_shard for x in placements(factors, option))
 
 
 def batch_rows(graph: Graph) -> int | None:
@@ -168,9 +161,14 @@ class Subdimensions:
         return spread(graph, seeds)
 
     @functools.cached_property
+    def experts(self) -> Marks:
+        return spread(self.graph, expert_splits(self.graph).items())
+
+    @functools.cached_property
     def _named(self) -> dict[str, Marks]:
         return {
             "batch": self.batch,
+            EXPERT: self.experts,
             "head": self.heads,
             "query head": self.query_heads,
             "sequence": self.sequence,
@@ -201,6 +199,8 @@ class Subdimensions:
             routed, option = option.routed, option._replace(routed=())
             base = option if option in self.options[op] else begins.get(option[:2], option)
             begins[option.factor, option.outer * parts] = base
+            if routed:
+                begins[routed[0], routed[1] * parts] = Option(routed[0])
             words.append(self._label(op, base) + f"+{EXPERT}" * bool(routed))
         return tuple(words)
 
@@ -212,8 +212,6 @@ class Subdimensions:
                 return word
         summed = option.factor in factors_of(op).summed
         if self.splits_weight(op, option):
-            if _splits_stack(op, option):
-                return EXPERT
             return "row" if summed else "column"
         held = placements(factors_of(op), option)
         return "sum" if summed else f"dim {next(p.dim for p in reversed(held) if p.is_shard)}"

@@ -7,6 +7,7 @@ from costmodel.cluster import Cluster
 from costmodel.memory import OPTIMIZERS
 from costmodel.mesh import Mesh
 from costmodel.units import format_bytes, format_seconds
+from planner.expert_splits import expert_splits
 from planner.graph import Graph, Op
 from planner.kinds import PARAMETER
 from planner.options import AUTO, Options
@@ -14,6 +15,7 @@ from planner.pins import Demands
 from planner.plan import Program
 from planner.pricing import price
 from planner.setting import Setting
+from planner.styles import divides_experts
 from planner.subdimensions import batch_rows
 from planner.words import memory_text
 
@@ -82,6 +84,12 @@ def style_impossible(
         return (
             f"mode {options.mode} needs a mesh of {len(options.style)} axes, and {cluster.devices} "
             "devices make none. Use fewer words, or more devices."
+        )
+    if not any(divides_experts(graph, options.style, mesh.shape) for mesh in meshes):
+        found = "too few to split that way" if expert_splits(graph) else "none that capture knows"
+        return (
+            f"mode {options.mode} splits experts, and this model has {found}. Use "
+            f"{'fsdp+expert or ' * bool(expert_splits(graph))}mode auto."
         )
     count = graph.micro_batches
     rows = f"{batch_rows(graph) or 1} rows" + f" in {count} micro-batches" * (count > 1)

@@ -12,6 +12,7 @@ from costmodel.errors import ShardwrightError
 from costmodel.layout import Shape
 from costmodel.memory import OPTIMIZERS
 from costmodel.units import parse_bytes
+from planner.kinds import EXPERT
 
 AUTO, RANDOM = "auto", "random"
 DATA, FSDP, TENSOR = "data", "fsdp", "tensor"
@@ -52,11 +53,11 @@ class Options:
         words = self.mode.split("+") if isinstance(self.mode, str) else [""]
         if PIPELINE in words and len(words) > 1:
             words.remove(PIPELINE)
-        is_style = set(words) <= {DATA, FSDP, TENSOR} and len(words) <= MOST_AXES
+        is_style = set(words) <= {DATA, FSDP, TENSOR, EXPERT} and len(words) <= MOST_AXES
         if self.mode not in (AUTO, RANDOM) and not is_style:
             raise ShardwrightError(
-                f"unknown mode {self.mode!r}. Use auto, random, or up to three of data, fsdp and "
-                "tensor joined by +, such as fsdp+tensor or pipeline+data+tensor."
+                f"unknown mode {self.mode!r}. Use auto, random, or up to three of data, fsdp, "
+                "tensor and expert joined by +, such as fsdp+tensor or pipeline+data+tensor."
             )
         if not isinstance(self.optimizer, str) or self.optimizer not in OPTIMIZERS:
             raise ShardwrightError(

@@ -18,7 +18,7 @@ from planner.pins import Demands, demands_in, serves_pin
 from planner.problem import Statement
 from planner.rules import factors_of
 from planner.strategies import WHOLE, Option, Strategy, routed_options
-from planner.styles import divides_batch, style_options
+from planner.styles import divides_batch, divides_experts, style_options
 from planner.subdimensions import batch_rows, spread
 
 # On three axes or more, ops keep all their options only while that gives so few strategies.
@@ -121,7 +121,8 @@ class Style(Space):
         )
 
     def allows(self, mesh: Mesh, count: int) -> bool:
-        return divides_batch(self.pinned.forms.plain.graph, count, self._words, mesh.shape)
+        graph, words, shape = self.pinned.forms.plain.graph, self._words, mesh.shape
+        return divides_batch(graph, count, words, shape) and divides_experts(graph, words, shape)
 
     def _by_axis(self, folded: Folded, mesh: Mesh) -> ByAxis:
         parts, axes = folded.form.setting.parts, list(zip(self._words, mesh.shape, strict=True))

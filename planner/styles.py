@@ -1,14 +1,16 @@
 """The hand-written styles, as restrictions of the options that the search has."""
 
 from costmodel.layout import Shape
+from planner.expert_splits import can_split_experts, expert_splits
 from planner.graph import Graph, Op
-from planner.kinds import INPUT, PARAMETER
+from planner.kinds import EXPERT, INPUT, PARAMETER
 from planner.options import DATA, FSDP, PIPELINE, TENSOR
 from planner.rules import factors_of
-from planner.strategies import WHOLE, Option, strategy
+from planner.strategies import WHOLE, Option, routed_options, strategy
 from planner.subdimensions import Subdimensions, batch_rows
 
-BASELINES = ((DATA,), (FSDP,), (TENSOR,), (DATA, FSDP), (DATA, TENSOR), (FSDP, TENSOR))
+_DENSE = ((DATA,), (FSDP,), (TENSOR,), (DATA, FSDP), (DATA, TENSOR), (FSDP, TENSOR))
+BASELINES = (*_DENSE, (EXPERT,), (FSDP, EXPERT))  # a model without experts has no mesh for these
 PIPELINED = (PIPELINE, DATA, TENSOR)
 
 
@@ -17,6 +19,11 @@ def divides_batch(graph: Graph, micro_batches: int, style: tuple[str, ...], mesh
     for word, size in zip(style, mesh, strict=True):
         groups *= 1 if word == TENSOR else size
     return (batch_rows(graph) or 1) // micro_batches % groups == 0
+
+
+def divides_experts(graph: Graph, style: tuple[str, ...], mesh: Shape) -> bool:
+    sizes = tuple(size for word, size in zip(style, mesh, strict=True) if word == EXPERT)
+    return not sizes or can_split_experts(graph, sizes)
 
 
 def style_options(parts: Subdimensions, op: Op, word: str, size: int) -> tuple[Option, ...]:
@@ -28,6 +35,13 @@ def style_options(parts: Subdimensions, op: Op, word: str, size: int) -> tuple[O
     stays = any(
         parts.graph.has_sparse_gradient(parts.graph.producer[x]) for x in (*op.inputs, *op.outputs)
     )
+    if word == EXPERT:  # what has no experts is as under FSDP
+        rows = [] if op.outputs and op.output in parts.graph.weights else batch
+        split = [option for option in possible if option in parts.experts[op]]
+        if split and op in expert_splits(parts.graph):
+            routed = routed_options(factors_of(op), rows)
+            return (*split, *(o for o in routed if strategy(factors_of(op), (o,), (size,))))
+        return (*split, *rows) if split else style_options(parts, op, FSDP, size)
     wishes: list[list[Option]]
     if op.on_host:  # its weights can't move, so no style says how to use them
         wishes = [possible]

@@ -35,7 +35,8 @@ def fuse_experts(graph: Graph) -> Graph:
     ops: list[Op] = []
     known: dict[Hashable, Experts | None] = {}
     names: dict[str, str] = {}  # of each layer's last op, and of the op that takes its place
-    position, made = {op: at for at, op in enumerate(graph.ops)}, set[Value]()
+    position = {op: at for at, op in enumerate(graph.ops)}
+    made, inside = set[Value](), set[Value]()
     for op in (op for op in graph.ops if made.isdisjoint(op.outputs)):
         try:
             _need(op.kind in ("sum", "index_add"))
@@ -46,6 +47,7 @@ def fuse_experts(graph: Graph) -> Graph:
             ops.append(op)
         else:
             ops += fused
+            inside.update(layer.inside)
             made.update(fused[-1].outputs)
             names[op.name] = fused[-1].name
     spans = [
@@ -55,9 +57,8 @@ def fuse_experts(graph: Graph) -> Graph:
         for span in graph.spans
     ]
     fused_graph = Graph(ops, spans)
-    # A cast's name comes twice if something else needs the rows inside a layer too.
-    is_sound = len({op.name for op in fused_graph.ops}) == len(fused_graph.ops)
-    return fused_graph if is_sound else graph
+    # If something else needs a tensor from inside a layer, its ops would run twice.
+    return fused_graph if inside.isdisjoint(fused_graph.uses) else graph
 
 
 class _Layer:
@@ -73,6 +74,7 @@ class _Layer:
         self._has_rows: dict[Value, bool] = {}
         self._casts: list[Op] = []  # of the operands, in the place and under the names of others
         self._experts: set[int] = set()
+        self.inside: set[Value] = set()
         _need(self._visit(result) and len(self._tokens) == len(self._experts) == 1)
         self._result = result
 
@@ -256,6 +258,7 @@ class _Layer:
             return False
         _need(op.grad_enabled == self._last.grad_enabled)
         self._steps.append(op)
+        self.inside.update(op.outputs)
         return True
 
     def _stack(self, matrices: Value, module: str) -> tuple[Value, bool]:
@@ -278,6 +281,7 @@ class _Layer:
         """The same cast of another tensor."""
         like = dataclasses.replace(cast.output, shape=value.shape)
         args = {**cast.args, "self": value}
+        self.inside.add(cast.output)
         self._casts.append(dataclasses.replace(cast, args=args, outputs=(like,)))
         return like
 

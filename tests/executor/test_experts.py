@@ -3,10 +3,8 @@
 import copy
 
 import pytest
-import torch
-import torch.nn.functional as F
 from harness import mixtures
-from one_process import Net, assert_close, assert_trains_alike, cluster, momentum, plain_loss
+from one_process import assert_close, assert_trains_alike, cluster, momentum, plain_loss
 from small_models import Watch, floats, tokens, transformer
 from torch import nn
 
@@ -72,25 +70,6 @@ def test_a_bias_for_each_expert_is_split_with_it_in_micro_batches(ranks):
     ranks(4).run(work)
 
 
-def by_hand(experts=4, k=2, favourite=None, **how):
-    torch.manual_seed(0)
-
-    def forward(net, x, y):
-        x = net.a(x)
-        logits = net.router(x)
-        if favourite is not None:
-            logits = logits + 30 * (torch.arange(experts) == favourite)
-        weights, choices = logits.topk(k)
-        return F.mse_loss(x + net.experts(x, choices, weights.sigmoid()), y)
-
-    layer = Net(
-        lambda net, *given: mixtures.routed(*given, net.up, net.down, middle=mixtures.gated, **how),
-        up=nn.Parameter(torch.randn(experts, 8, 16) / 3),
-        down=nn.Parameter(torch.randn(experts, 8, 8) / 3),
-    )
-    return Net(forward, a=nn.Linear(8, 8), router=nn.Linear(8, experts), experts=layer)
-
-
 def pairs(*counts):
     return [(floats(count, 8), floats(count, 8)) for count in counts]
 
@@ -100,7 +79,7 @@ def pairs(*counts):
 )
 def test_ranks_that_get_no_token_run_every_collective(ranks, experts, options):
     def work():
-        model, batches = by_hand(experts, k=1, favourite=2), pairs(16, 16)
+        model, batches = mixtures.by_hand(experts, k=1, favourite=2), pairs(16, 16)
         parallel = assert_trains_alike(model, batches, pins=BY_EXPERT, **options)
         assert_runs_the_planned_collectives(parallel, batches[0])
         gradient = dict(parallel.named_parameters())["experts.up"].grad.full_tensor()
@@ -114,7 +93,7 @@ def test_random_plans_of_any_spelling_train_alike_on_batches_of_any_size(ranks):
         words = set()
         for seed in range(9):
             ending = ("copy", "add", "weigh first")[seed % 3]
-            model, batches = by_hand((4, 7, 8, 6)[seed % 4], ending=ending), pairs(16, 7)
+            model, batches = mixtures.by_hand((4, 7, 8, 6)[seed % 4], ending=ending), pairs(16, 7)
             options = {"mode": "random", "seed": seed, "alltoall": seed % 5 > 0}
             parallel = assert_trains_alike(model, batches, **options)
             (layer,) = layers(parallel)
@@ -146,7 +125,7 @@ def test_rows_travel_in_bf16_and_evaluation_agrees(ranks):
 
 def test_a_checkpoint_moves_from_split_experts_to_another_plan(ranks, tmp_path):
     def work():
-        model = by_hand().double()
+        model = mixtures.by_hand().double()
         batches, reference = pairs(16, 16), copy.deepcopy(model)
         theirs = momentum(reference.parameters())
         for step, options in enumerate([{"pins": BY_EXPERT}, {"mode": "fsdp"}]):
@@ -166,18 +145,6 @@ def test_a_checkpoint_moves_from_split_experts_to_another_plan(ranks, tmp_path):
     ranks(4).run(work)
 
 
-def with_capacity():
-    torch.manual_seed(0)
-
-    def forward(net, x, y):
-        x = net.a(x)
-        mixed, balance = mixtures.padded(x, net.router(x), net.up, net.down, capacity=2)
-        return F.mse_loss(x + mixed, y) + balance
-
-    up, down = (nn.Parameter(torch.randn(4, *shape) / 4) for shape in ((16, 64), (64, 16)))
-    return Net(forward, a=nn.Linear(16, 16), router=nn.Linear(16, 4), up=up, down=down)
-
-
 def test_the_search_splits_the_padded_form_by_expert_with_all_to_all(ranks, tmp_path):
     slow = tmp_path / "cluster.toml"
     slow.write_text(
@@ -186,7 +153,7 @@ def test_the_search_splits_the_padded_form_by_expert_with_all_to_all(ranks, tmp_
     )
 
     def work():
-        model = with_capacity()
+        model = mixtures.with_capacity()
         batches = [(floats(8, 6, 16), floats(8, 6, 16)) for _ in range(2)]
         parallel = assert_trains_alike(model, batches, cluster=str(slow))
         products = [op for op in parallel.plan.program.ops if op.kind == "einsum"]

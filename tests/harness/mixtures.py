@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 import transformers.integrations.moe  # noqa: F401 (it defines a grouped matmul for float64)
+from one_process import Net
+from torch import nn
 
 
 def routed(tokens, choices, weights, *stacks, middle=torch.tanh, ending="copy", bias=None):
@@ -46,3 +48,34 @@ def padded(tokens, logits, up, down, capacity):
     rows = torch.einsum("egch,ehm->egcm", hidden, down)
     balance = (chosen.to(gates.dtype).mean((0, 1)) * gates.mean((0, 1))).sum()
     return torch.einsum("gsec,egcm->gsm", dispatch * gates.unsqueeze(-1), rows), balance
+
+
+def by_hand(experts=4, k=2, favourite=None, middle=gated, **how):
+    torch.manual_seed(0)
+
+    def forward(net, x, y):
+        x = net.a(x)
+        logits = net.router(x)
+        if favourite is not None:
+            logits = logits + 30 * (torch.arange(experts) == favourite)
+        weights, choices = logits.topk(k)
+        return F.mse_loss(x + net.experts(x, choices, weights.sigmoid()), y)
+
+    layer = Net(
+        lambda net, *given: routed(*given, net.up, net.down, middle=middle, **how),
+        up=nn.Parameter(torch.randn(experts, 8, 16) / 3),
+        down=nn.Parameter(torch.randn(experts, 8, 8) / 3),
+    )
+    return Net(forward, a=nn.Linear(8, 8), router=nn.Linear(8, experts), experts=layer)
+
+
+def with_capacity():
+    torch.manual_seed(0)
+
+    def forward(net, x, y):
+        x = net.a(x)
+        mixed, balance = padded(x, net.router(x), net.up, net.down, capacity=2)
+        return F.mse_loss(x + mixed, y) + balance
+
+    up, down = (nn.Parameter(torch.randn(4, *shape) / 4) for shape in ((16, 64), (64, 16)))
+    return Net(forward, a=nn.Linear(16, 16), router=nn.Linear(16, 4), up=up, down=down)

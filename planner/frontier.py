@@ -19,6 +19,7 @@ from planner.relaxation import Relaxation
 from planner.settling import Settler, leanest
 from planner.solver import Deadline
 from planner.spaces import Space
+from planner.stage_bound import grouped_bound_s
 from planner.tariffs import estimated_bytes
 
 NOTICEABLE = 1e-6  # a later, more intricate plan must be faster by this share
@@ -52,6 +53,7 @@ class Frontier:
         self.best_in_one_stage: Candidate | None = None
         self.is_cut_short = False
         self._hopes: dict[Candidate | None, float] = {}
+        self._priced: dict[int, Relaxation] = {}  # the latest pipeline with this inner axis
         self._cells: list[_Cell] = []
         self._meshes: list[Mesh] = []  # that have any plan
         self._queue: list[tuple[float, int, Iterator[float]]] = []
@@ -126,7 +128,9 @@ class Frontier:
             cell.bound_s = math.inf
             self._follow(cell, 0.0)
             return
-        statement = self._space.statement(cell.mesh, priced_count)
+        # What grows with the count is too large a part of a pipeline's time to leave out.
+        is_pipeline = self._has_stages(cell.mesh)
+        statement = self._space.statement(cell.mesh, cell.count if is_pipeline else priced_count)
         if statement is None:
             cell.bound_s = math.inf
             return
@@ -135,13 +139,22 @@ class Frontier:
             self._meshes.append(cell.mesh)
             cell.bound_s = math.inf
             return
+        if like := self._priced.get(cell.mesh.shape[-1]) if is_pipeline else None:
+            bounding.start_from(like)
         while not bounding.is_settled:
             bounding.improve(self._deadline)
             cell.bound_s = max(cell.bound_s, bounding.bound_s)
             if bounding.free_bound_s < math.inf and cell.mesh not in self._meshes:
                 self._meshes.append(cell.mesh)
-            if cell.bound_s < math.inf if self._has_stages(cell.mesh) else bounding.lacks_memory:
+            if cell.bound_s < math.inf if is_pipeline else bounding.lacks_memory:
                 self._follow(cell, bounding.free_bound_s)
+            if is_pipeline and cell.bound_s < math.inf:
+                self._priced[cell.mesh.shape[-1]] = bounding
+            yield cell.bound_s
+
+        if is_pipeline and bounding.lacks_memory:
+            grouped_s = grouped_bound_s(bounding, self._limit_bytes, self._deadline)
+            cell.bound_s = max(cell.bound_s, grouped_s)
             yield cell.bound_s
 
         guide, totals, hope_s = bounding, bounding.mixed[0].totals, cell.bound_s

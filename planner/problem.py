@@ -1,5 +1,6 @@
 """States the choice of strategies on one mesh as arrays for the solver, at any prices."""
 
+import copy
 import functools
 import math
 from collections.abc import Sequence
@@ -82,8 +83,18 @@ class Statement:
         for wire in folded.wires:
             self._connect(wire)
         self._starts = np.cumsum([0, *self._sizes])
-        self._nodes = functools.lru_cache(maxsize=6)(self._node_totals)
         self._invalid = functools.cache(self._invalid_at)
+        self._count_for(range(pipeline.stages))
+
+    def of_stages(self, stages: range) -> "Statement":
+        """With the memory of a pipeline in which every stage is like these."""
+        other = copy.copy(self)
+        other._count_for(stages)
+        return other
+
+    def _count_for(self, stages: range) -> None:
+        self._stages = stages
+        self._nodes = functools.lru_cache(maxsize=6)(self._node_totals)
         self.bill = functools.lru_cache(maxsize=64)(self._bill)
 
     def problem(self, count: int, level: int, prices: np.ndarray) -> Problem:
@@ -150,10 +161,9 @@ class Statement:
         form, overlap = self.form, self.mesh.cluster.device.overlap
         units = sum(form.copies[next(iter(unit))] for unit in form.savings[level].units)
         live_share = min(1, _LIVE_OPS / sum(form.copies.values()))
-        stages = self.pipeline.stages
-        backlogs = (self.pipeline.backlog(stage, count) for stage in range(stages))
-        in_flight = stages / sum(1 / backlog.micro_batches for backlog in backlogs)
-        return Terms(count, form.count, overlap, units, live_share, stages, in_flight)
+        backlogs = [self.pipeline.backlog(stage, count) for stage in self._stages]
+        in_flight = len(backlogs) / sum(1 / backlog.micro_batches for backlog in backlogs)
+        return Terms(count, form.count, overlap, units, live_share, self.pipeline.stages, in_flight)
 
     def _node_totals(self, count: int, level: int) -> np.ndarray:
         folded, mesh, terms = self.folded, self.mesh, self._terms(count, level)

@@ -73,6 +73,7 @@ class Relaxation:
         self.prices = self._plain = plain_prices(statement)
         self.bound_s = -math.inf  # inf once it is clear that nothing fits
         self.free_bound_s = -math.inf  # with memory at no price, so for all higher counts too
+        self.witness: tuple[float, float] | None = None  # the best bound, and the worth of memory
         self.is_settled = self.lacks_memory = False
         self._answers: list[Answer] = []
         self._shares, self._fines = np.ones(1), _FIRST_FINES
@@ -107,7 +108,9 @@ class Relaxation:
                 return
             self._answers.append(found[0])
             bounds.append(found[1] - memory_price * self.limit_bytes)
-        self.bound_s = max(self.bound_s, min(bounds))
+        if min(bounds) > self.bound_s:
+            self.bound_s = min(bounds)
+            self.witness = self.bound_s, memory_price * self.limit_bytes
         if not memory_price:
             self.free_bound_s = max(self.free_bound_s, min(bounds))
         self._unit_s = self._unit_s or float(self._answers[-1].totals @ self._plain) or 1.0

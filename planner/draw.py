@@ -4,12 +4,14 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 
-from costmodel.mesh import Mesh
+from costmodel.cluster import Cluster
+from costmodel.mesh import Mesh, mesh_shapes
 from costmodel.pipeline import Pipeline
 from planner.adapt import agreement, movable
 from planner.assemble import assemble, paths
 from planner.forms import Forms
 from planner.kinds import PARAMETER
+from planner.options import MOST_AXES, Options
 from planner.peak import peaks
 from planner.pins import Demands, demands_in
 from planner.placement import anchors, place, placed_ops
@@ -21,14 +23,18 @@ from planner.stages import Stages
 
 _ROUNDS = 8
 _MOST_MICRO_BATCHES = 4
+_SHARE_OF_PIPELINES = 0.3
 
 
 def draw(
-    forms: Forms, pipeline: Pipeline, meshes: Sequence[Mesh], demands: Demands, seed: int
+    forms: Forms, cluster: Cluster, stages: Sequence[int], options: Options, demands: Demands
 ) -> Iterator[tuple[Setting, Program]]:
-    generator = random.Random(seed)
+    generator, for_stages = random.Random(options.seed or 0), random.Random(f"{options.seed or 0}")
     counts = [n for n in forms.counts if n <= _MOST_MICRO_BATCHES] or forms.counts
     for _ in range(_ROUNDS):
+        is_deeper = len(stages) > 1 and for_stages.random() < _SHARE_OF_PIPELINES
+        pipeline = Pipeline(cluster, for_stages.choice(stages[1:]) if is_deeper else stages[0])
+        meshes = _meshes(pipeline.stage_cluster, options)
         form = forms.at(generator.choice([counts[0], *counts]))
         setting, saving = form.setting, generator.choice(form.savings)
         wanted, is_free = demands_in(form.graph, demands), len(form.savings) > 1
@@ -40,6 +46,13 @@ def draw(
                 else:
                     found = peaks(setting, assignment, schedule)
                     yield setting, assemble(setting, assignment, found, schedule)
+
+
+def _meshes(cluster: Cluster, options: Options) -> list[Mesh]:
+    every = (s for axes in range(MOST_AXES) for s in mesh_shapes(cluster.devices, axes + 1))
+    return [
+        Mesh(cluster, shape) for shape in ([options.mesh_shape] if options.mesh_shape else every)
+    ]
 
 
 def _in_stages(

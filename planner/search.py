@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 from costmodel.cluster import Cluster
 from costmodel.errors import ShardwrightError
-from costmodel.mesh import Mesh, mesh_shapes
-from costmodel.pipeline import Pipeline
 from planner import advice
 from planner.abridging import Abridged, abridge
 from planner.draw import draw
@@ -15,7 +13,7 @@ from planner.fitting import Candidate, Rank
 from planner.forms import Forms
 from planner.frontier import NOTICEABLE, Frontier
 from planner.graph import Graph
-from planner.options import AUTO, FSDP, MOST_AXES, RANDOM, TENSOR, Options
+from planner.options import AUTO, FSDP, RANDOM, TENSOR, Options
 from planner.pins import Demands, resolve_pins
 from planner.placement import most_stages, placed_ops
 from planner.plan import Baseline, Program
@@ -227,16 +225,10 @@ class _Search:
         return Baseline(style, mesh, time_s, peak_bytes, fits, fitted.pipeline.stages)
 
     def _at_random(self) -> tuple[Setting, Program]:
-        options = self._options
-        pipeline = Pipeline(self._cluster, self._stages[0])
-        cluster = pipeline.stage_cluster
-        every = (s for axes in range(MOST_AXES) for s in mesh_shapes(cluster.devices, axes + 1))
-        shapes = [options.mesh_shape] if options.mesh_shape else every
-        meshes, drawn = [Mesh(cluster, shape) for shape in shapes], []
-        forms = self._forms
+        options, forms, drawn = self._options, self._forms, []
         if forms.abridged.graph is not self._graph:
             forms = Forms(Abridged.in_full(self._graph), options)
-        for setting, program in draw(forms, pipeline, meshes, self._demands, options.seed or 0):
+        for setting, program in draw(forms, self._cluster, self._stages, options, self._demands):
             if program.memory.total_bytes <= self._limit_bytes:
                 return setting, program
             drawn.append((setting, program))

@@ -3,7 +3,7 @@
 import functools
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,9 @@ from costmodel.mesh import Mesh
 from planner import torch_internals
 from planner.capture.opaque import Apply
 from planner.graph import Op, Value, map_leaves, result_tensors
+from planner.ops import Signature
 from planner.pricing import Role, work_share
-from planner.routing import routing
+from planner.routing import routed_axes, routing
 from planner.rules import factors_of
 from planner.rules.grouped import linear_map
 from planner.rules.rule import Exchange, Routing
@@ -63,6 +64,11 @@ class Footprint:
     gradient_bytes: Mapping[int, int]  # by input; 0 where the incoming gradient is passed on
 
 
+# Many strategies, on many meshes, give a device the same share of an op.
+_runs: "weakref.WeakKeyDictionary[Signature, dict[Hashable, Footprint | None]]"
+_runs = weakref.WeakKeyDictionary()
+
+
 @functools.lru_cache(maxsize=65536)
 def footprint(role: Role, strategy: Strategy, mesh: Mesh) -> Footprint:
     op = role.op
@@ -81,11 +87,15 @@ def footprint(role: Role, strategy: Strategy, mesh: Mesh) -> Footprint:
     is_unfused = mesh.cluster.device.kind == "cpu" and op.arg("dropout_p")
     can_run = factors_of(op).rule.saved_bytes is None or is_unfused
     if can_run and not isinstance(op.target, Apply) and not op.arg("sparse"):
-        try:
-            with torch_internals.unobserved(), torch.inference_mode(False), torch.enable_grad():
-                return _measured(role, _MetaSite(op, strategy, mesh, shapes), shapes)
-        except Exception:  # it has no meta kernel, or its sizes depend on data
-            pass
+        site, known = _MetaSite(op, strategy, mesh, shapes), _runs.setdefault(op.signature, {})
+        if (key := (role.backward, *shapes, *site.shares())) not in known:
+            try:
+                with torch_internals.unobserved(), torch.inference_mode(False), torch.enable_grad():
+                    known[key] = _measured(role, site, shapes)
+            except Exception:  # it has no meta kernel, or its sizes depend on data
+                known[key] = None
+        if found := known[key]:
+            return found
     return _estimated(role, shapes, work_share(factors_of(op), strategy, mesh))
 
 
@@ -163,6 +173,13 @@ class _MetaSite:
     def __init__(self, op: Op, strategy: Strategy, mesh: Mesh, shapes: Sequence[Shape]) -> None:
         self._op, self._strategy, self._mesh = op, strategy, mesh
         self._factors, self.shape = factors_of(op), shapes[len(op.inputs)]
+
+    def shares(self) -> tuple[int, ...]:
+        """All that a local function can learn of the strategy."""
+        if self._factors.rule.local is None:
+            return ()
+        axes = (self._strategy.axes_splitting([factor]) for factor in self._factors.splittable)
+        return tuple(map(self._mesh.size, (*axes, routed_axes(self._strategy))))
 
     def run(self, args: dict[str, Any]) -> Any:
         local = self._factors.rule.local

@@ -108,6 +108,8 @@ class _Splitter:
     def _split_only(self, op: Op) -> None:
         found = self._split(op)
         if found is None or not self._emit_split(op, *found):
+            if [self._by_rows.get(value) for value in op.inputs] == [PARTIAL, PARTIAL]:
+                raise RowsInteract(op, "combines two sums over the batch, as a balancing loss does")
             raise RowsInteract(op)
         for at, value in enumerate(op.outputs, len(op.inputs)):
             self._by_rows[value] = found[1][at]

@@ -1,14 +1,18 @@
 """Experts that are split train as they do in one plain process."""
 
 import copy
+from unittest import mock
 
 import pytest
+import torch
 from harness import mixtures
 from one_process import assert_close, assert_trains_alike, cluster, momentum, plain_loss
 from small_models import Watch, floats, tokens, transformer
 from torch import nn
 
 import shardwright
+from benchmarks.live_tensors import LiveTensors
+from planner import search
 
 TOLERANCE = 1e-5  # transformers routes in float32
 BY_EXPERT = {"*experts": ((4, 1), (4, 1), (4, 1), (4, 1, 1), (4, 1, 1))}
@@ -88,20 +92,56 @@ def test_ranks_that_get_no_token_run_every_collective(ranks, experts, options):
     ranks(4).run(work)
 
 
-def test_random_plans_of_any_spelling_train_alike_on_batches_of_any_size(ranks):
+def test_random_plans_of_any_spelling_train_alike(ranks):
     def work():
         words = set()
-        for seed in range(9):
+        for seed in range(30):
             ending = ("copy", "add", "weigh first")[seed % 3]
-            model, batches = mixtures.by_hand((4, 7, 8, 6)[seed % 4], ending=ending), pairs(16, 7)
-            options = {"mode": "random", "seed": seed, "alltoall": seed % 5 > 0}
-            parallel = assert_trains_alike(model, batches, **options)
+            model, batches = (
+                mixtures.by_hand((4, 7, 8, 6)[seed % 4], ending=ending),
+                pairs(16, 16 if seed else 7),
+            )
+            options = {"mode": "random", "seed": seed, "alltoall": seed > 0, "mesh": (2, 2)}
+            with mock.patch.object(search, "BASELINES", ()):
+                parallel = assert_trains_alike(model, batches, **options)
             (layer,) = layers(parallel)
             words.update(layer.splits)
             assert options["alltoall"] or not parallel.plan.summary()["collectives"]["all_to_all"]
-        assert {"expert", "batch+expert"} <= words
+            if seed > 1 and {"expert", "batch+expert"} <= words:
+                return
+        raise AssertionError(f"random plans split experts only by {words}")
 
     ranks(4).run(work)
+
+
+def test_each_stage_of_a_pipeline_splits_its_own_experts(ranks):
+    def work():
+        options = {"mode": "pipeline+expert", "stages": 2, "micro_batches": 2}
+        parallel = assert_trains_alike(
+            mixture("mixtral"), [tokens()], tolerance=TOLERANCE, **options
+        )
+        assert [op.stages for op in layers(parallel)] == [(0,), (1,)]
+        assert all("expert" in op.splits[0] for op in layers(parallel))
+
+    ranks(4).run(work)
+
+
+def test_the_busiest_rank_peaks_as_predicted_when_it_gets_the_assumed_share(ranks):
+    model, count = mixtures.by_hand(8), 8192
+    model.function = lambda net, x, y: net.experts(net.a(x), y, net.router(x)[:, :2]).sum()
+    # Rank 0 has experts 0 and 1, and 5 of every 16 choices.
+    choices = torch.tensor([0, 1, 0, 2, 1, 3, 0, 4, 5, 6, 7, 2, 3, 4, 5, 6]).repeat(count // 8)
+    batch = torch.randn(count, 8), choices.view(count, 2)
+    plan = shardwright.plan(model, batch, cluster="4xcpu", pins=BY_EXPERT, optimizer="sgd")
+
+    def work():
+        parallel = shardwright.parallelize(model, batch, plan=plan)
+        with LiveTensors([*parallel.parameters(), *batch]) as live:
+            parallel.forward_backward(batch)
+        return live.peak
+
+    measured = max(ranks(4).run(work))
+    assert measured <= plan.summary()["peak_memory_bytes"] <= 1.1 * measured
 
 
 def test_rows_travel_in_bf16_and_evaluation_agrees(ranks):

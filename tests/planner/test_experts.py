@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import mixtures
-from small_models import classifier, floats, rows
+from small_models import classifier, floats, rows, tokens, transformer
 from torch.utils.flop_counter import FlopCounterMode
 
 import shardwright
@@ -43,6 +43,13 @@ def test_a_layer_whose_rows_are_not_each_alone_stays_as_written(middle):
     assert len(graph.of_kind("transformers.grouped_mm_fallback")) == 2
 
 
+def test_torchs_own_grouped_product_of_a_bf16_model_is_found_too():
+    model, batch = transformer("mixtral", num_hidden_layers=1).bfloat16(), read_batch(tokens())
+    sized = variants.Variants(Subject(model)).at(batch, batch.shapes, Purpose.TRAIN)
+    (op,) = sized.general.of_kind("experts")
+    assert factors_of(op).splittable == ("t", "e", "f")
+
+
 def test_a_layer_has_the_flops_that_torch_counts():
     (op,) = graph_of(mixtures.by_hand()).of_kind("experts")
     given = floats(16, 8), torch.randint(4, (16, 2)), floats(16, 2)
@@ -74,6 +81,14 @@ def test_a_plan_says_where_its_experts_are_and_what_it_assumes():
     assert placement.startswith("In 1 layer, 7 experts are split on axis 1, up to 4 to a device.")
     assert "1.25 times the mean" in assumption
     assert {"expert", "fsdp+expert"} <= plan.summary()["baselines"].keys()
+
+
+def test_a_balancing_loss_rules_out_micro_batches():
+    batch = floats(8, 6, 16), floats(8, 6, 16)
+    with pytest.raises(ShardwrightError, match="two sums over the batch, as a balancing loss"):
+        shardwright.plan(
+            mixtures.with_capacity().double(), batch, cluster="2xH100", micro_batches=2
+        )
 
 
 def test_a_model_without_experts_has_no_such_style():

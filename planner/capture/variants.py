@@ -12,6 +12,7 @@ import torch
 
 from costmodel.layout import Shape
 from planner.capture import frozen
+from planner.capture.balancing import with_terms_beside_layers
 from planner.capture.batch import Batch
 from planner.capture.convert import convert
 from planner.capture.experts import fuse_experts
@@ -58,7 +59,8 @@ class _Entry:
         bindings = self.trace.bind(shapes)
         if bindings is None:
             return None
-        return Sized(self.trace, fuse_experts(convert(self.trace, bindings)))
+        graph = fuse_experts(convert(self.trace, bindings))
+        return Sized(self.trace, with_terms_beside_layers(graph))
 
     def changes(
         self, subject: Subject, slots: dict[str, Slot], attributes: frozen.Snapshot

@@ -11,6 +11,7 @@ from small_models import classifier, floats, rows, tokens, transformer
 from torch.utils.flop_counter import FlopCounterMode
 
 import shardwright
+from planner.abridging import abridge
 from planner.adapt import adapt, check_model
 from planner.capture import variants
 from planner.capture.batch import read_batch
@@ -48,6 +49,13 @@ def test_torchs_own_grouped_product_of_a_bf16_model_is_found_too():
     sized = variants.Variants(Subject(model)).at(batch, batch.shapes, Purpose.TRAIN)
     (op,) = sized.general.of_kind("experts")
     assert factors_of(op).splittable == ("t", "e", "f")
+
+
+def test_one_layer_stands_for_many_though_each_feeds_the_balancing_loss():
+    model = transformer("mixtral", num_hidden_layers=6, output_router_logits=True)
+    batch = read_batch(tokens(padded=True))
+    sized = variants.Variants(Subject(model)).at(batch, batch.shapes, Purpose.TRAIN)
+    assert len(abridge(sized.general, {}).graph.of_kind("experts")) == 4
 
 
 def test_a_layer_has_the_flops_that_torch_counts():

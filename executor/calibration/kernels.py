@@ -178,7 +178,9 @@ class Kernels:
         general = ["matmul_efficiency", "memory_efficiency", "launch_s"]
         general += ["kernel_s"] * bool(device.kernel_s)
         cluster = self._fitted(cluster, self._of(MATMUL) + self._of(MEMORY), general, False)
-        cluster = _with(cluster, dict.fromkeys(_SHARES.values(), cluster.device.matmul_efficiency))
+        cluster = with_figures(
+            cluster, dict.fromkeys(_SHARES.values(), cluster.device.matmul_efficiency)
+        )
         for family in dict.fromkeys(each.probe.family for each in self.timed):
             if family not in (MATMUL, MEMORY):
                 own = [_SHARES[family]] if family in _SHARES else []
@@ -205,10 +207,10 @@ class Kernels:
         kind = element_kind(cluster.device, timed[0].op)
 
         def predict(figures: Mapping[str, float]) -> list[float]:
-            return self.predicted_s(_with(cluster, figures, kind), timed)
+            return self.predicted_s(with_figures(cluster, figures, kind), timed)
 
         if not by_element:
-            return _with(cluster, fit(predict, measured_s, start, pull=1e-4))
+            return with_figures(cluster, fit(predict, measured_s, start, pull=1e-4))
         # How many elements the planner counts shows in what a second for each would cost.
         counts = predict({"forward_element_s": 1.0, "backward_element_s": 1.0})
         whole_s = {
@@ -219,18 +221,18 @@ class Kernels:
         # A few sizes hardly tell a share of the peak from the work on each element.
         found = fit(predict, measured_s, start, pull=3e-3 if fields else 1e-4)
         kept = {name: x for name, x in found.items() if x > _SLIGHT * whole_s.get(name, 0.0)}
-        return _with(cluster, kept, kind)
+        return with_figures(cluster, kept, kind)
 
 
-def _with(cluster: Cluster, figures: Mapping[str, float], kind: str = "") -> Cluster:
+def with_figures(cluster: Cluster, figures: Mapping[str, float], kind: str = "") -> Cluster:
     """A figure that belongs in a table by kind of op goes under `kind`."""
-    changes = {
+    changes: dict[str, Any] = {
         field: tuple(sorted({**dict(old), kind: value}.items()))
         if isinstance(old := getattr(cluster.device, field), tuple)
         else value
         for field, value in figures.items()
     }
-    return dataclasses.replace(cluster, device=dataclasses.replace(cluster.device, **changes))  # type: ignore[arg-type]
+    return dataclasses.replace(cluster, device=dataclasses.replace(cluster.device, **changes))
 
 
 def _with_peaks(device: Device, fitted_dtype: str, rates: Mapping[str, float]) -> Device:

@@ -58,12 +58,12 @@ def _products(width: int) -> Iterator[Probe]:
     wide, tall = (width // 8, width, 4 * width), (2 * width, width // 2, width)
     for rows, inner, columns in (*squares, wide, tall):
         operands = (rows, inner), (columns, inner), (columns,)
-        yield Probe(MATMUL, f"{rows}×{inner}×{columns}", F.linear, operands)
+        yield Probe(MATMUL, f"{rows}x{inner}x{columns}", F.linear, operands)
 
 
 def _traffic(width: int) -> Iterator[Probe]:
     for side in (width // 16, width // 2, width, 2 * width):
-        yield Probe(MEMORY, f"{side}×{side}", torch.mul, ((side, side), (side, side)))
+        yield Probe(MEMORY, f"{side}x{side}", torch.mul, ((side, side), (side, side)))
 
 
 def _attention(width: int, device: torch.device) -> Iterator[Probe]:
@@ -85,7 +85,7 @@ def _images(width: int) -> Iterator[Probe]:
     rows = max(2, width**2 // 2**16)
     for channels, side, kernel in ((32, 32, 3), (128, 14, 3), (256, 14, 1)):
         operands = (rows, channels, side, side), (channels, channels, kernel, kernel)
-        label = f"{channels} channels, {kernel}×{kernel}"
+        label = f"{channels} channels, {kernel}x{kernel}"
         yield Probe(CONVOLUTION, label, functools.partial(F.conv2d, padding=kernel // 2), operands)
     image, scale = (rows, 64, 28, 28), (64,)
     yield Probe("max_pool2d", "", lambda x: F.max_pool2d(x, 3, 2, 1), (image,))

@@ -37,7 +37,7 @@ def kernel_lines(rates: Iterable[tuple[str, str, float, str]]) -> Iterator[str]:
 def link_lines(cluster: Cluster, timings: Sequence[Timing], pricing: Pricing) -> Iterator[str]:
     series: dict[tuple[str, str], list[Timing]] = {}
     for timing in sorted(timings, key=lambda timing: (timing.group, timing.size_bytes)):
-        series.setdefault((timing.kind, "×".join(map(str, timing.group))), []).append(timing)
+        series.setdefault((timing.kind, "x".join(map(str, timing.group))), []).append(timing)
     for (kind, group), own in series.items():
         places = {round(at * (len(own) - 1) / (_MOST_SIZES - 1)) for at in range(_MOST_SIZES)}
         shown = (own[at] for at in sorted(places))

@@ -20,7 +20,7 @@ from executor.calibration.pool import Pool
 from executor.calibration.probes import probes
 from executor.hardware import local_cluster
 from shardwright.calibration.findings import Findings, kernel_lines, link_lines
-from shardwright.calibration.overheads import Overheads
+from shardwright.calibration.overheads import fit_overheads, step_trials
 from shardwright.messages import say
 
 
@@ -56,7 +56,6 @@ def measure(effort: Effort) -> Findings:
     exchanges = [x for team in teams for x in traffic.exchanges(team, pool, most_bytes, compute)]
     untimed = [exchange.untimed for exchange in exchanges]
     whole = [team for team in teams if team.group.devices == cluster.devices]
-    overheads = Overheads(cluster, device)
     peaks_s, probes_s, exchanges_s, overlaps_s, steps_s = _timed(
         effort.timing_s,
         device,
@@ -64,7 +63,7 @@ def measure(effort: Effort) -> Findings:
         [kernels.probe_trial(probe, pool) for probe in chosen],
         [exchange.trial for exchange in exchanges],
         [traffic.overlap_trial(team, pool, untimed, compute) for team in whole],
-        overheads.trials,
+        step_trials(cluster, device),
     )
 
     def fitted(cluster: Cluster) -> Findings:
@@ -73,7 +72,7 @@ def measure(effort: Effort) -> Findings:
         ops = kernels.Kernels(chosen, probes_s, dtype)
         cluster = ops.fit(cluster, rates)
         # A step's time has a collective in it, and a collective's has the host's overhead.
-        cluster = overheads.fit(fit_links(cluster, timings, call_rate), steps_s)
+        cluster = fit_overheads(fit_links(cluster, timings, call_rate), steps_s)
         cluster = fit_links(cluster, timings, call_rate)
         overlap = traffic.overlap(overlaps_s[0]) if overlaps_s else cluster.device.overlap
         cluster = dataclasses.replace(

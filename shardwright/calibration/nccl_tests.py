@@ -67,6 +67,7 @@ class _Table:
     mentioned: str = ""  # by a command line that came before
     hosts: dict[int, str] = field(default_factory=dict)  # by rank, in the first group
     ranks: list[int] = field(default_factory=list)  # of all groups
+    is_cut: bool = False  # someone left out part of the list of devices
     gpu: str = ""
     rows: list[_Row] = field(default_factory=list)
 
@@ -109,6 +110,8 @@ def _tables(text: str) -> Iterator[_Table]:
             table.announced = starting[1]
         elif command:
             table.mentioned = command[1]
+        elif table.ranks and not table.rows and line.strip().endswith(("...", "…")):
+            table.is_cut |= len(line.split()) < 3
     if table.rows:
         yield table
 
@@ -161,7 +164,7 @@ def _group(table: _Table, assumed: Group | None) -> Group:
     if table.ranks == [0] and table.rows[-1].bus_rate == 0:
         raise ShardwrightError("it ran on one GPU, which measures no link. Run it on two or more.")
     counts = Counter(table.hosts.values())
-    is_whole = sorted(table.ranks) == list(range(len(table.ranks)))
+    is_whole = not table.is_cut and sorted(table.ranks) == list(range(len(table.ranks)))
     if is_whole and len(set(counts.values())) == 1:
         listed = Group(len(counts), max(counts.values()))
         if not assumed or _agrees(table, listed.devices):
@@ -187,9 +190,10 @@ def _kind(table: _Table, group: Group, file_name: str) -> str:
     skips_in_place = is_checked and any(each.checks[-1] in unchecked for each in table.rows)
     hint = re.sub(r"[^a-z2]", "", (table.mentioned or file_name).lower())
     if row.blocks == 1:
-        if group.devices > 2:
-            return SEND if 0 < row.bus_rate == row.algorithm_rate else ALL_REDUCE
-        return SEND if skips_in_place or (not is_checked and "sendrecv" in hint) else ALL_REDUCE
+        if row.bus_rate != row.algorithm_rate:
+            return ALL_REDUCE
+        by_name = "sendrecv" in hint or (group.devices > 2 and "allreduce" not in hint)
+        return SEND if (skips_in_place if is_checked else by_name) else ALL_REDUCE
     if row.sums:
         return REDUCE_SCATTER
     if is_checked:
@@ -215,7 +219,9 @@ def _agrees(table: _Table, ranks: int) -> bool:
 
 
 def _check_ranks(table: _Table, kind: str, ranks: int) -> None:
-    if not _agrees(table, ranks):
+    row = max(table.rows)
+    is_of_a_pair = kind == ALL_REDUCE and row.bus_rate == row.algorithm_rate > 0.03
+    if not _agrees(table, ranks) or (is_of_a_pair and ranks > 2):
         raise ShardwrightError(
             f"its {kind} figures aren't those of {ranks} ranks. Give the whole list of devices, "
             "or say what it ran on, as in --cluster 2x8xH100."

@@ -1,7 +1,5 @@
 """Finds what the host spends on an op, a parameter and a step, from real steps of tiny models."""
 
-import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -13,7 +11,7 @@ from costmodel.collectives import ALL_REDUCE, call_rate
 from costmodel.memory import FUSED_ADAMW
 from costmodel.regression import fit
 from executor.calibration.clock import Trial, now_s, together_s
-from executor.calibration.kernels import Prices
+from executor.calibration.kernels import Prices, with_figures
 from shardwright import api
 from shardwright.job import Job
 from shardwright.optimizers import build_optimizer
@@ -40,47 +38,42 @@ class _Tiny(nn.Module):
         return x.mean()
 
 
-class Overheads:
-    """Make it on every rank. `trials` are then timed, and `fit` takes their times."""
+def step_trials(cluster: Cluster, device: torch.device) -> list[Trial]:
+    """Call it on every rank."""
+    batch = torch.ones(_ROWS * cluster.devices, _WIDTH, device=device)
+    blocking = with_figures(cluster, {"overlap": 0.0})  # so that a step has one collective
+    return [_trial(_Tiny(*shape), batch, blocking) for shape in _SHAPES]
 
-    def __init__(self, cluster: Cluster, device: torch.device) -> None:
-        batch = torch.ones(_ROWS * cluster.devices, _WIDTH, device=device)
-        self.trials = [self._trial(_Tiny(*shape), batch, cluster) for shape in _SHAPES]
 
-    def _trial(self, model: _Tiny, batch: torch.Tensor, cluster: Cluster) -> Trial:
-        blocking = dataclasses.replace(cluster.device, overlap=0.0)  # so it has one collective
-        cluster = dataclasses.replace(cluster, device=blocking)
-        parallel = api.parallelize(
-            model, batch, cluster=cluster, mode="data", mesh=(cluster.devices,)
-        )
-        optimizer = build_optimizer(Job(lambda: model, batch), parallel.parameters(), "adamw", 0)
+def _trial(model: _Tiny, batch: torch.Tensor, cluster: Cluster) -> Trial:
+    # The plan is obvious, so the search needs no time, and no solver.
+    parallel = api.parallelize(model, batch, cluster=cluster, mode="data", time_limit=1e-9)
+    optimizer = build_optimizer(Job(lambda: model, batch), parallel.parameters(), "adamw", 0.0)
 
-        def steps(count: int) -> list[float]:
-            started_s = together_s(batch.device)
-            for _ in range(count):
-                optimizer.zero_grad()
-                float(parallel.forward_backward(batch))
-                optimizer.step()
-            return [(now_s(batch.device) - started_s) / count]
+    def trial() -> list[float]:
+        started_s = together_s(batch.device)
+        for _ in range(_STEPS):
+            optimizer.zero_grad()
+            float(parallel.forward_backward(batch))
+            optimizer.step()
+        return [(now_s(batch.device) - started_s) / _STEPS]
 
-        return functools.partial(steps, _STEPS)
+    return trial
 
-    def fit(self, cluster: Cluster, times_s: Sequence[Sequence[float]]) -> Cluster:
-        models = [
-            Prices(_Tiny(*shape), torch.ones(_ROWS, _WIDTH), FUSED_ADAMW) for shape in _SHAPES
-        ]
-        sum_s = 0.0
-        if cluster.devices > 1:
-            rate = call_rate(cluster, ALL_REDUCE, cluster.devices, cluster.nodes)
-            sum_s = rate.time_s(4 * _WIDTH**2)
 
-        def changed(figures: Mapping[str, float]) -> Cluster:
-            device = dataclasses.replace(cluster.device, **figures)  # type: ignore[arg-type]
-            return dataclasses.replace(cluster, device=device)
+def fit_overheads(cluster: Cluster, times_s: Sequence[Sequence[float]]) -> Cluster:
+    """From the times of `step_trials`."""
+    models = [Prices(_Tiny(*shape), torch.ones(_ROWS, _WIDTH), FUSED_ADAMW) for shape in _SHAPES]
+    rate = call_rate(cluster, ALL_REDUCE, cluster.devices, cluster.nodes)
+    sums_s = [
+        rate.time_s(4 * layers * _WIDTH * (_WIDTH + 3)) * (cluster.devices > 1)
+        for layers, _ in _SHAPES
+    ]
 
-        def predict(figures: Mapping[str, float]) -> list[float]:
-            return [sum_s + prices.time_s(changed(figures)) for prices in models]
+    def predict(figures: Mapping[str, float]) -> list[float]:
+        changed = with_figures(cluster, figures)
+        return [sum_s + each.time_s(changed) for each, sum_s in zip(models, sums_s, strict=True)]
 
-        op_s = max(cluster.device.launch_s, _LEAST_S)
-        start = {"launch_s": op_s, "parameter_s": 5 * op_s, "step_s": 50 * op_s}
-        return changed(fit(predict, [time_s for (time_s,) in times_s], start, pull=1e-3))
+    op_s = max(cluster.device.launch_s, _LEAST_S)
+    start = {"launch_s": op_s, "parameter_s": 5 * op_s, "step_s": 50 * op_s}
+    return with_figures(cluster, fit(predict, [time_s for (time_s,) in times_s], start, pull=1e-3))

@@ -125,7 +125,7 @@ def test_memory_counts_the_jobs_own_optimizer(capfd):
         ("plan job.py -o job.py", "would overwrite an input"),
         ("verify job.py --devices 0", "--devices"),
         ("verify job.py --devices 3 --cluster 2xcpu", "the cluster has 2 devices"),
-        ("verify job.py --cluster 1000000xcpu", "too little memory"),
+        ("verify job.py --cluster 200000xcpu", "too little memory"),
         ("verify job.py --plan job.py", "job.py"),
         ("verify job.py --plan p.json --no-alltoall", "Leave out either it or --no-alltoall"),
         ("train job.py --steps 1 --out job.py", "is a file"),

@@ -173,6 +173,8 @@ def test_a_list_of_devices_that_was_cut_short_is_made_up_by_the_cluster(capfd):
         ([CUT], "", "aren't those of 4 ranks"),
         ([CUT], "--cluster 8xH100", "aren't those of 8 ranks"),
         ([re.sub("#.*\n", "", CUT)], "", "list of devices is missing"),
+        ([re.sub("#.*\n", "", output("all_reduce", 1, 2))], "--cluster 8xH100", "of 8 ranks"),
+        ([output("sendrecv").replace("#       size", "...\n# size")], "", "cut short"),
         ([output("all_reduce", 1, 1)], "", "one GPU"),
         ([output("all_reduce", 1, 2).replace("Rank  1", "Rank  0")], "", "MPI=1"),
         ([output("all_reduce").replace("     time", "  cputime")], "", "without -C"),

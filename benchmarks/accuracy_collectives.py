@@ -11,8 +11,6 @@ from costmodel.fitted import FIGURES
 from costmodel.presets import presets
 from costmodel.regression import Figures, fit
 
-COLUMNS = ("gpu", "nodes", "gpus_per_node", "collective", "bytes", "time_us")
-
 _KINDS = {kind.replace("_", ""): kind for kind in KINDS} | {"sendrecv": SEND}
 # Round figures, where a fit starts. One that no row bears on stays there.
 START = {

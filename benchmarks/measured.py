@@ -4,8 +4,9 @@ import csv
 import dataclasses
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 from costmodel.cluster import Cluster
 from costmodel.errors import ShardwrightError
@@ -13,6 +14,8 @@ from costmodel.presets import GBIT, GIB, Preset, find_preset
 
 # Boards with no preset: the nearest, their memory and its bandwidth, and their share of its power.
 _BOARDS = {"h100-96gb-500w": ("H100", 96 * GIB, 2.4e12, 500 / 700)}
+
+Case = TypeVar("Case")
 
 
 class Inexpressible(Exception):
@@ -76,6 +79,20 @@ def read_rows(path: Path) -> list[Row]:
             )
         rows.append(Row(number, dict(zip(columns, cells + [""] * len(columns), strict=False))))
     return rows
+
+
+def expressed(
+    rows: Iterable[Row], read: Callable[[Row], Case], defaults: Mapping[str, str] | None = None
+) -> tuple[dict[int, Case], dict[int, str]]:
+    """By line, what the rows describe, and why the others are left out."""
+    cases, reasons = {}, {}
+    for row in rows:
+        filled = {column: cell for column, cell in row.cells.items() if cell}
+        try:
+            cases[row.line] = read(Row(row.line, {**(defaults or {}), **filled}))
+        except Inexpressible as reason:
+            reasons[row.line] = str(reason)
+    return cases, reasons
 
 
 def cluster_of(

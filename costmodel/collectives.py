@@ -5,12 +5,17 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from costmodel.cluster import COLLECTIVES, Cluster
+import numpy as np
+
+from costmodel.cluster import COLLECTIVES, Cluster, Device
 from costmodel.compute import copy_s_per_byte
 from costmodel.layout import Axes
 from costmodel.mesh import Mesh
 
 ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, SEND = KINDS = COLLECTIVES
+
+# Of a call that its launch hides, so that the search still prefers the one that sends less.
+_UNHIDDEN = 0.02
 
 
 @dataclass(frozen=True)
@@ -30,13 +35,25 @@ class Rate(NamedTuple):
     latency_s: float
     s_per_byte: float
     s_per_root_byte: float = 0.0
+    least_s: float = 0.0
 
     def time_s(self, size: float) -> float:
-        return self.latency_s + self.s_per_byte * size + self.s_per_root_byte * math.sqrt(size)
+        time_s = self.latency_s + self.s_per_byte * size + self.s_per_root_byte * math.sqrt(size)
+        return max(time_s, self.least_s + _UNHIDDEN * time_s)
 
-    def widened(self, times: float) -> "Rate":
-        """For sending `times` bytes in the place of each."""
-        return Rate(self.latency_s, self.s_per_byte * times, self.s_per_root_byte * times**0.5)
+
+def times_s(rates: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """As `Rate.time_s`, for many at once. The first axis of `rates` has the parts of a Rate."""
+    latency_s, s_per_byte, s_per_root_byte, least_s = rates
+    found: np.ndarray = latency_s + s_per_byte * sizes + s_per_root_byte * np.sqrt(sizes)
+    return np.maximum(found, least_s + _UNHIDDEN * found, out=found)
+
+
+def launched(device: Device, rate: Rate) -> Rate:
+    """As for any op, a GPU works while its host launches, and a CPU rank is its own host."""
+    if device.kind == "cpu":
+        return rate._replace(latency_s=rate.latency_s + device.launch_s)
+    return rate._replace(least_s=device.launch_s)
 
 
 def collective(mesh: Mesh, kind: str, axes: Axes, size: int, backward: bool = False) -> Collective:
@@ -52,7 +69,7 @@ def call_rate(cluster: Cluster, kind: str, devices: int, nodes: int) -> Rate:
     """As the executor calls it: with a launch, and one local copy to pack the buffer."""
     wire, device = wire_rate(cluster, kind, devices, nodes), cluster.device
     packing_s = copy_s_per_byte(device) * (kind != SEND)
-    return Rate(wire.latency_s + device.launch_s, wire.s_per_byte + packing_s, wire.s_per_root_byte)
+    return launched(device, wire._replace(s_per_byte=wire.s_per_byte + packing_s))
 
 
 def wire_rate(cluster: Cluster, kind: str, devices: int, nodes: int) -> Rate:

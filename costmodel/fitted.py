@@ -1,14 +1,13 @@
 """What GPUs and their links reach in practice. `python -m benchmarks.fit_presets` writes this."""
 
 FIGURES = {
-    "A100.attention_efficiency": 0.55,
-    "A100.matmul_efficiency": 0.8,
-    "H100.attention_efficiency": 0.35,
-    "H100.matmul_efficiency": 0.7,
-    "gpu.kernel_s": 3e-06,
-    "gpu.launch_s": 1.5e-05,
-    "gpu.memory_efficiency": 0.8,
-    "gpu.overlap": 0.85,
+    "A100.attention_efficiency": 0.312,
+    "A100.matmul_efficiency": 0.764,
+    "H100.attention_efficiency": 0.18,
+    "H100.matmul_efficiency": 0.66,
+    "gpu.launch_s": 4.66e-05,
+    "gpu.memory_efficiency": 0.929,
+    "gpu.overlap": 0.687,
     "link.latency_s": 7.67e-07,
     "link.ramp": 1.28,
     "network.efficiency": 0.813,

@@ -48,6 +48,7 @@ GBIT = 1e9 / 8
 GPUS_PER_NODE = 8
 NETWORK_LATENCY_S = 5e-6  # assumed: one hop of InfiniBand or RoCE, with NCCL's proxy thread
 CONVOLUTION_EFFICIENCY = 0.6  # assumed
+KERNEL_S = 3e-6  # assumed
 
 EXPECTED_ERRORS = {CALIBRATED: 0.2, LINKS_CALIBRATED: 0.25, FITTED: 0.25, ASSUMED: ASSUMED_ERROR}
 
@@ -131,7 +132,7 @@ def presets(fitted: Mapping[str, float]) -> dict[str, Preset]:
             attention_efficiency=fitted[f"{like}.attention_efficiency"],
             convolution_efficiency=CONVOLUTION_EFFICIENCY,
             memory_efficiency=fitted["gpu.memory_efficiency"],
-            kernel_s=fitted["gpu.kernel_s"],
+            kernel_s=KERNEL_S,
         )
 
     def link(kind: str, bandwidth: float) -> Link:

@@ -15,6 +15,8 @@ from costmodel.collectives import (
     REDUCE_SCATTER,
     Rate,
     collective_rate,
+    launched,
+    times_s,
 )
 from costmodel.compute import copy_s_per_byte
 from costmodel.layout import (
@@ -33,6 +35,7 @@ from costmodel.redistribution import BACKWARD, KEEP, LOCAL_KINDS, Step, step_kin
 _SUMS = (REDUCE_SCATTER, ALL_REDUCE)
 _KINDS = ("", *BACKWARD)
 _IMPOSSIBLE = len(_KINDS)
+_WIDTHS = np.array([1 + (BACKWARD.get(kind) in _SUMS) for kind in (*_KINDS, "")])  # of a gradient
 _MOST_MIXED_LAYOUTS = 100
 _MOST_ENTRIES = 2**17  # of a temporary array
 _VIEW_S = 1e-9  # a view launches nothing, but a path must not take one for no reason
@@ -42,7 +45,8 @@ def _rate(mesh: Mesh, kind: str, axes: Axes) -> Rate:
     if kind == KEEP:
         return Rate(_VIEW_S, 0.0)
     if kind in LOCAL_KINDS:
-        return Rate(mesh.cluster.device.launch_s, copy_s_per_byte(mesh.cluster.device))
+        device = mesh.cluster.device
+        return launched(device, Rate(device.kernel_s, copy_s_per_byte(device)))
     return collective_rate(mesh, kind, axes)
 
 
@@ -65,7 +69,9 @@ class Routes:
         self._layouts, self._index = self._map.layouts, self._map.numbers
         chunks = -(-np.array(cargo.shape, int) // self._map.slices)
         self._bytes = cargo.element_bytes * chunks.prod(axis=1, dtype=float)
-        self._direct = self._single_steps(cargo.backward)
+        self._direct = self._single_steps(backward=False)
+        if cargo.backward:
+            self._direct += self._single_steps(backward=True)
         self._distance = self._direct.copy()
         np.fill_diagonal(self._distance, 0.0)
         for via in range(len(self._layouts)):  # Floyd-Warshall
@@ -134,11 +140,11 @@ class Routes:
         return Step(kind, axes, after, size, time_s(kind, size), backward_s, widens)
 
     def _single_steps(self, backward: bool) -> np.ndarray:
-        rates = _rate_table(self._mesh, backward, self._cargo.widens)
-        latency_s, s_per_byte, s_per_root = rates[:, self._map.kinds, self._map.axes_bits]
-        sizes = np.maximum.outer(self._bytes, self._bytes)
-        times_s: np.ndarray = latency_s + s_per_byte * sizes + s_per_root * np.sqrt(sizes)
-        return times_s
+        """Their times forward, or those of their transposes."""
+        sizes, kinds = np.maximum.outer(self._bytes, self._bytes), self._map.kinds
+        if backward and self._cargo.widens:
+            sizes *= _WIDTHS[kinds]
+        return times_s(_rate_table(self._mesh, backward)[:, kinds, self._map.axes_bits], sizes)
 
 
 routes = functools.lru_cache(maxsize=2048)(Routes)
@@ -218,17 +224,13 @@ def _kind_code(source: Placement, target: Placement) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _rate_table(mesh: Mesh, backward: bool, widens: bool) -> np.ndarray:
+def _rate_table(mesh: Mesh, backward: bool) -> np.ndarray:
     """The parts of a Rate, by kind code and by set of axes as bits."""
     table = np.zeros((len(Rate._fields), _IMPOSSIBLE + 1, 2 ** len(mesh.shape)))
     table[0] = np.inf
     for kind, bits in itertools.product(BACKWARD, range(1, table.shape[2])):
         axes = tuple(axis for axis in mesh.axes if bits >> axis & 1)
-        rates = [_rate(mesh, kind, axes)]
-        if backward:
-            width = 1 + (widens and BACKWARD[kind] in _SUMS)
-            rates.append(_rate(mesh, BACKWARD[kind], axes).widened(width))
-        table[:, _KINDS.index(kind), bits] = np.sum(rates, axis=0)
+        table[:, _KINDS.index(kind), bits] = _rate(mesh, BACKWARD[kind] if backward else kind, axes)
     return table
 
 

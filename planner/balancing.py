@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from costmodel.collectives import Rate
+from costmodel.collectives import Rate, times_s
 from costmodel.pipeline import Pipeline
 from planner.burdens import Burdens
 from planner.chain import Chain
@@ -102,7 +102,6 @@ class Balancer:
 
 
 def _times_s(rates: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """As `Rate.time_s`, and nothing where there is nothing to send."""
-    latency_s, s_per_byte, s_per_root_byte = rates
-    times_s: np.ndarray = latency_s + s_per_byte * sizes + s_per_root_byte * np.sqrt(sizes)
-    return (sizes > 0) * times_s
+    """Nothing where there is nothing to send."""
+    found: np.ndarray = (sizes > 0) * times_s(rates, sizes)
+    return found

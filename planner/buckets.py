@@ -97,7 +97,8 @@ def groups(setting: Setting, assignment: Assignment) -> list[Group]:
         key, size = (axes, value.dtype, op.on_host), value.local_bytes(layout, mesh.shape)
         hideable = size if window.get(op) and not op.on_host else 0
         if key not in filling:
-            latency_s, s_per_byte, _ = collective_rate(mesh, ALL_REDUCE, axes)
+            rate = collective_rate(mesh, ALL_REDUCE, axes)
+            latency_s, s_per_byte = rate.time_s(0), rate.s_per_byte
             least = latency_s / (s_per_byte * mesh.cluster.device.overlap) if window else math.inf
             filling[key] = Group(*key, False, least)
         group = filling[key]

@@ -11,6 +11,7 @@ _CPU_KEY_BLOCK = 512  # the CPU's causal kernel skips only whole blocks of so ma
 _PASSES = {
     # A log-softmax writes a second tensor of scores. Backward fills a third, and reads both.
     "cross_entropy_loss": (2.0, 4.0),
+    "dropout": (1.25, 1.25),  # it also writes a mask of bytes, which backward reads
     # The gradient goes on as it is.
     "clone": (1.0, 0.0),
     "contiguous": (1.0, 0.0),

@@ -222,7 +222,9 @@ def _parameter(role: Role, layout: Layout, mesh: Mesh, optimizer: str, size: int
         # Time grows ever more slowly with size, so a share of a full bucket is the least it pays.
         full = max(size, BUCKET_BYTES)
         reduction_s = collective_rate(mesh, ALL_REDUCE, axes).time_s(full) * size / full
-    optimizer_s = device.parameter_s + kernel_time_s(device, 0.0, state.passes * gradient_bytes)
+    # On a GPU, each of the optimizer's kernels updates many parameters.
+    traffic, kernels = state.passes * gradient_bytes, int(device.kind == "cpu")
+    optimizer_s = device.parameter_s + kernel_time_s(device, 0.0, traffic, kernels)
     if role.micro_batches > 1 and role.sparse_rows is None:  # they add up in float32
         gradient_bytes *= max(1, 4 // value.dtype.itemsize)
     memory = Memory(size, gradient_bytes, state.states * size)

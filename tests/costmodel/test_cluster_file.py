@@ -129,7 +129,7 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(load):
 
 def test_overlap_is_the_files_or_the_presets_or_a_gpus(load):
     texts = PRESET + "overlap = 0", PRESET.replace("H100", "cpu"), NO_PRESET
-    assert [load(text).device.overlap for text in texts] == [0, 0.3, 0.85]
+    assert [load(text).device.overlap for text in texts] == [0, 0.3, PRESETS["A100"].device.overlap]
 
 
 def test_one_collectives_figure_leaves_the_others_as_they_were(load):

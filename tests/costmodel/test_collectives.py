@@ -39,7 +39,12 @@ LAUNCH_US, PACK_US = 5, 250  # 100 MB are read and written at 80% of 1 TB/s
 )
 def test_the_time_of_100_megabytes_on_two_nodes_of_four(kind, axes, latency_us, transfer_us):
     time_s = collective(Mesh(round_cluster(2, 4), (2, 4)), kind, axes, 10**8).time_s
-    assert time_s * 1e6 == pytest.approx(LAUNCH_US + PACK_US + latency_us + transfer_us)
+    assert time_s * 1e6 == pytest.approx(PACK_US + latency_us + transfer_us)
+
+
+def test_a_small_call_on_gpus_takes_as_long_as_its_launch():
+    time_s = collective(Mesh(round_cluster(1, 2), (2,)), ALL_REDUCE, (0,), 4).time_s
+    assert time_s * 1e6 == pytest.approx(LAUNCH_US, rel=0.01)
 
 
 def test_all_of_a_ring_on_cpus_crosses_between_the_nodes():
@@ -55,7 +60,7 @@ def test_a_reduce_scatter_on_cpus_costs_an_all_reduce():
 @pytest.mark.parametrize(("nodes", "expected_us"), [(1, 1 + 1000), (2, 10 + 10000)])
 def test_a_send_takes_one_link_and_packs_nothing(nodes, expected_us):
     time_s = collective(Mesh(round_cluster(nodes, 2 // nodes), (2,)), SEND, (0,), 10**8).time_s
-    assert time_s * 1e6 == pytest.approx(LAUNCH_US + expected_us)
+    assert time_s * 1e6 == pytest.approx(expected_us)
 
 
 @pytest.mark.parametrize(("devices", "sent"), [(2, 1.0), (8, 1.125)])

@@ -2,20 +2,24 @@
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from costmodel.collectives import ALL_GATHER
 from costmodel.layout import slices
 from costmodel.units import format_bytes, format_seconds
+from planner.expert_placement import expert_lines
 from planner.kinds import PARAMETER
 from planner.plan import ACCUMULATED, Plan, PlannedOp, Program
+from planner.stage_table import schedule_name, stage_table
+from planner.stage_views import busy_s, fullest, slowest, stage_count, stage_timeline
 from planner.timeline import repeats
 from planner.words import (
     Row,
     count_calls,
     counted,
+    grid_text,
     kind_text,
     memory_text,
     mesh_text,
@@ -25,25 +29,27 @@ from planner.words import (
 )
 
 _MOST_ROWS = 24
+_MOST_STAGES = 8
 _NAME_WIDTH = 44
 
 
 def screen(plan: Plan) -> str:
     program, memory = plan.program, plan.program.memory
-    moving_s = max(0.0, sum(call.time_s for call in program.collectives()) - program.hidden_s)
-    hidden = f"; compute hides {format_seconds(program.hidden_s)} more" * bool(program.hidden_s)
-    counts = (+program.call_counts()).most_common()
-    calls = ", ".join(f"{count} {kind_text(kind)}" for kind, count in counts)
+    grid, where = f"mesh {mesh_text(program.mesh)}", "a device"
+    if program.stages:
+        grid = f"{len(program.stages)} stages ({schedule_name(program)}), each on {grid}"
+        where += f" in stage {fullest(program)}"
     lines = [
-        f"Plan for {plan.cluster.name}: mesh {mesh_text(program.mesh)}, mode {plan.mode}",
-        f"Predicted step: {format_seconds(program.time_s)}, of which {format_seconds(moving_s)} "
-        f"in collectives ({calls or 'none'}){hidden}",
+        f"Plan for {plan.cluster.name}: {grid}, mode {plan.mode}",
+        f"Predicted step: {format_seconds(program.time_s)}, of which {_losses_text(program)}",
         f"Predicted memory: {format_bytes(memory.total_bytes)} of "
-        f"{format_bytes(plan.memory_limit_bytes)} a device ({memory_text(memory)})",
+        f"{format_bytes(plan.memory_limit_bytes)} {where} ({memory_text(memory)})",
         *(f"Saves memory by: {text}" for text in [savings_text(plan)] if text),
+        *(f"Experts: {text}" for text in expert_lines(plan)),
         "",
         *table(style_rows(plan)),
         "",
+        *([*table(stage_table(plan, _MOST_STAGES)), ""] if program.stages else []),
         *table(strategy_rows(plan)),
         "",
     ]
@@ -56,6 +62,23 @@ def screen(plan: Plan) -> str:
     return "\n".join(map(printable, lines))
 
 
+def _losses_text(program: Program) -> str:
+    """Where the step's time goes, other than to compute."""
+    if program.stages:
+        stage = slowest(program)
+        events = [event for event in stage_timeline(program, stage) if event.collective]
+        moving_s, hidden_s = (sum(x.time_s for x in events), sum(x.hidden_s for x in events))
+        counts = Counter(dict(program.stages[stage].calls))
+        idle = format_seconds(max(0.0, program.time_s - busy_s(program, stage)))
+        start = f"stage {stage}, the slowest, spends {idle} in bubbles and "
+    else:
+        start, hidden_s, counts = "", program.hidden_s, program.call_counts()
+        moving_s = max(0.0, sum(call.time_s for call in program.collectives()) - hidden_s)
+    hidden = f"; compute hides {format_seconds(hidden_s)} more" * bool(hidden_s)
+    calls = ", ".join(f"{count} {kind_text(kind)}" for kind, count in (+counts).most_common())
+    return f"{start}{format_seconds(moving_s)} in collectives ({calls or 'none'}){hidden}"
+
+
 class Saving(NamedTuple):
     what: str
     meaning: str
@@ -64,6 +87,11 @@ class Saving(NamedTuple):
 def savings(plan: Plan) -> Iterator[Saving]:
     """How the plan trades time for memory, beyond splitting."""
     program = plan.program
+
+    def each(time_s: float) -> str:
+        mean_s = time_s / stage_count(program)
+        return format_seconds(mean_s) + " in an average stage" * bool(program.stages)
+
     if plan.precision:
         yield Saving(
             "bf16 with float32 master weights",
@@ -75,7 +103,7 @@ def savings(plan: Plan) -> Iterator[Saving]:
             "Parts of the batch run one after another, and their gradients add up.",
         )
     if where := recomputed_text(plan):
-        time = format_seconds(sum(op.recompute_s for op in program.ops))
+        time = each(sum(op.recompute_s for op in program.ops))
         yield Saving(
             f"recomputing {where}",
             f"Their results are dropped after forward and made again in backward, in {time}.",
@@ -99,7 +127,7 @@ def savings(plan: Plan) -> Iterator[Saving]:
         time_s = sum(repeats(program, end) * step.forward_s for end in again for step in end.steps)
         yield Saving(
             f"gathering {counted(len(again), 'tensor')} again for backward",
-            f"Each is freed after its use. Gathering them again takes {format_seconds(time_s)}.",
+            f"Each is freed after its use. Gathering them again takes {each(time_s)}.",
         )
     if count := sum(end.hold == ACCUMULATED for end in gathers):
         yield Saving(
@@ -138,7 +166,7 @@ def style_rows(plan: Plan) -> list[Row]:
         ("predicted", "mesh", "step", "memory", ""),
         (
             "this plan",
-            mesh_text(program.mesh),
+            grid_text(stage_count(program), program.mesh),
             format_seconds(program.time_s),
             format_bytes(program.memory.total_bytes),
             "",
@@ -149,7 +177,7 @@ def style_rows(plan: Plan) -> list[Row]:
             f"{style.step_time_s / program.time_s:.2f}x the time" if style.fits else "doesn't fit"
         )
         figures = format_seconds(style.step_time_s), format_bytes(style.peak_memory_bytes)
-        rows.append((style.style, mesh_text(style.mesh), *figures, verdict))
+        rows.append((style.style, grid_text(style.stages, style.mesh), *figures, verdict))
     return rows
 
 

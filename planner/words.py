@@ -32,7 +32,27 @@ def kind_text(kind: str) -> str:
 
 
 def axes_text(axes: Axes) -> str:
+    if not axes:
+        return "the links between stages"
     return f"{'axis' if len(axes) == 1 else 'axes'} {', '.join(map(str, axes))}"
+
+
+def numbers_text(numbers: Sequence[int]) -> str:
+    """Rising numbers, as in `0–3`, `0, 3` or `0, 8, 16 … 56`."""
+    if len(numbers) > 1 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"{numbers[0]}–{numbers[-1]}"
+    if len(numbers) > 4:
+        return f"{', '.join(map(str, numbers[:3]))} … {numbers[-1]}"
+    return ", ".join(map(str, numbers))
+
+
+def stages_text(stages: Iterable[int]) -> str:
+    numbers = sorted(set(stages))
+    return f"stage{'s' * (len(numbers) > 1)} {numbers_text(numbers)}" if numbers else ""
+
+
+def grid_text(stages: int, mesh: Shape) -> str:
+    return f"{stages} stages of {mesh_text(mesh)}" if stages > 1 else mesh_text(mesh)
 
 
 def counted(count: int, noun: str) -> str:

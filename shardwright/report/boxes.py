@@ -1,6 +1,6 @@
 """Gathers a scope's views, casts and other small ops into boxes around the ops that matter.
 
-No collective ever disappears into a box, and the boxes still form a DAG.
+No collective or send ever disappears into a box, and the boxes still form a DAG.
 """
 
 from collections import defaultdict
@@ -44,6 +44,11 @@ def talking(steps: Iterable[Step]) -> tuple[Step, ...]:
     return tuple(step for step in steps if step.kind not in LOCAL_KINDS)
 
 
+def hops(maker: PlannedOp, user: PlannedOp) -> int:
+    """How many times a tensor is sent on its way between the stages of two ops."""
+    return 0 if set(user.stages) <= set(maker.stages) else user.stages[0] - maker.stages[0]
+
+
 def boxes(outline: Outline, loose: list[int], flagged: Collection[str]) -> list[list[int]]:
     """The ops of each box. A `flagged` op stays in sight."""
     ops, elsewhere = outline.ops, _Box([], "", is_anchor=True, is_slight=False)
@@ -59,7 +64,8 @@ def boxes(outline: Outline, loose: list[int], flagged: Collection[str]) -> list[
             producer = box_of.get(outline.index[end.op], elsewhere)
             producer.after.add(box)
             box.before.add(producer)
-            if talking(ops[outline.index[end.op]].outputs[end.output].steps + end.steps):
+            maker = ops[outline.index[end.op]]
+            if talking(maker.outputs[end.output].steps + end.steps) or hops(maker, ops[index]):
                 producer.apart.add(box)
                 box.apart.add(producer)
 

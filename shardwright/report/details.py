@@ -9,6 +9,8 @@ from costmodel.collectives import Collective
 from costmodel.layout import PARTIAL, REPLICATE, Layout, Shape, axes_with, local_shape, slices
 from costmodel.redistribution import Step
 from costmodel.units import format_bytes, format_seconds
+from planner.expert_placement import placement_text, spread_of
+from planner.kinds import PARAMETER
 from planner.plan import ACCUMULATED, End, PlannedOp, Program
 from planner.rationale import Candidate, Choice
 from planner.timeline import repeats
@@ -20,6 +22,7 @@ _FAMILIES = "batch", "sequence", "head", "expert", "column", "row", "whole"
 
 def split_family(word: str) -> str:
     """Which colour a split has. Splitting a weight by rows is splitting a sum."""
+    word = word.rpartition("+")[2]  # tokens that travel to their experts
     word = {"sum": "row", "partial": "whole", "query head": "head"}.get(word, word)
     return word if word in _FAMILIES else "other"
 
@@ -80,6 +83,13 @@ class Cards:
         self._made: dict[Hashable, Card] = {}
         self._choices = {op: choice for choice in program.rationale.choices for op in choice.ops}
         self._sums = {name: b.all_reduce.axes for b in program.buckets for name in b.parameters}
+        self._sent: dict[str, tuple[str, ...]] = {}
+        for number, stage in enumerate(program.stages):
+            for each in stage.sent:
+                back = ", and its gradient back" * each.returns_gradient
+                text = f"send of {format_bytes(each.bytes)} to stage {number + 1}{back}"
+                text += _times(program.micro_batches)
+                self._sent[each.op] = (*self._sent.get(each.op, ()), text)
 
     def of(self, index: int) -> Card:
         op, choice = self._program.ops[index], self._choices.get(index)
@@ -94,6 +104,8 @@ class Cards:
             op.time_s,
             pins.sibling_shapes(self._program, op),
             self._sums.get(op.name),
+            self._sent.get(op.name),
+            op.stages if len(op.stages) > 1 else (),
         )
         if key not in self._made:
             self._made[key] = self._card(op, choice)
@@ -112,6 +124,7 @@ class Cards:
             calls.append(
                 f"all-reduce of its gradient on {axes_text(self._sums[op.name])}, in a bucket"
             )
+        calls += self._sent.get(op.name, ())
         items = (choice.chosen, *choice.runner_ups) if choice else ()
         return Card(
             op.kind,
@@ -158,10 +171,16 @@ def _figures(op: PlannedOp) -> tuple[tuple[str, str], ...]:
 
 
 def _notes(program: Program, op: PlannedOp) -> Iterator[str]:
+    if spread := spread_of(program, op):
+        yield f"Here {placement_text(spread, [op])}"
     if op.recompute_s:
         yield "Its results are dropped after forward, and it runs again in backward."
     elif op.recomputed:
         yield "It lies among recomputed ops, but backward needs none of its results: it runs once."
+    if len(op.stages) > 1 and op.kind == PARAMETER:
+        yield "Each of its stages keeps a copy, and their gradients are summed once a step."
+    elif len(op.stages) > 1:
+        yield "Each of its stages makes it for itself, so it is never sent."
     if op.on_host:
         yield "A pin keeps it on the host. Give any pin from here as well as that one."
     if program.micro_batches > 1:

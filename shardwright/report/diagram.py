@@ -7,15 +7,15 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
-from costmodel.collectives import ALL_TO_ALL, Collective
+from costmodel.collectives import ALL_TO_ALL, SEND, Collective
 from costmodel.redistribution import Step
 from costmodel.units import format_bytes, format_seconds
 from planner.kinds import INPUT, PARAMETER, SOURCES
-from planner.plan import End, PlannedOp, Program
+from planner.plan import End, PlannedInput, PlannedOp, Program
 from planner.screen import recompute_mark
 from planner.timeline import repeats
-from planner.words import axes_text, count_calls, counted, kind_text, printable
-from shardwright.report.boxes import boxes, face, talking
+from planner.words import axes_text, count_calls, counted, kind_text, printable, stages_text
+from shardwright.report.boxes import boxes, face, hops, talking
 from shardwright.report.details import marks_of, work_s
 from shardwright.report.outline import Outline, Scope, span_name
 from shardwright.report.tangles import tangled
@@ -87,6 +87,16 @@ def calls_on(program: Program, end: End, mark: str) -> tuple[Call, ...]:
     return tuple(call_of(step)._replace(again=again) for step in talking(end.steps))
 
 
+def send_of(program: Program, end: PlannedInput, user: PlannedOp) -> Call | None:
+    """It doesn't name the stages, so that their blocks still make equal diagrams."""
+    maker = program.by_name[end.op]
+    if not (count := hops(maker, user)):
+        return None
+    sent = program.stages[maker.stages[0]].sent
+    size = next(each.bytes for each in sent if (each.op, each.output) == (end.op, end.output))
+    return Call(SEND, format_bytes(size), "next stage" if count == 1 else f"{count} stages on")
+
+
 def block_marks(ops: list[PlannedOp]) -> tuple[str, ...]:
     hosted = [op.on_host for op in ops]
     host = "on host" if all(hosted) else "partly on host" * any(hosted)
@@ -108,6 +118,7 @@ class _Sketch:
     def __init__(self, outline: Outline, scope: Scope) -> None:
         self._outline, self._ops, self._path = outline, outline.ops, scope.module.path
         self._place = {op: place for place, op in enumerate(scope.module.ops)}
+        self._spans_stages = len({self._ops[op].stages for op in scope.module.ops}) > 1
         self._nodes: list[Node] = []
         self._op_of: list[int] = []  # for each node, an op of it
         self._node_of: dict[int, int] = {}
@@ -149,7 +160,7 @@ class _Sketch:
                 )
                 for kind in dict.fromkeys(call.kind for call in inside)
             ),
-            marks=_box_marks(shown, ops),
+            marks=self._stage_mark([shown]) + _box_marks(shown, ops),
         )
         self._add(node, self._outline.index[shown.name], members)
 
@@ -166,7 +177,7 @@ class _Sketch:
             format_seconds(sum(self._ops[index].time_s for index in members)),
             _main_splits(typical),
             copies=len(copies),
-            marks=block_marks(typical),
+            marks=self._stage_mark(typical) + block_marks(typical),
         )
         self._add(node, members[-1], members)
 
@@ -187,6 +198,10 @@ class _Sketch:
         self._untangle()
         arrows = tuple(Arrow(*ends, kind) for ends, kind in self._arrows.items())
         return Diagram(tuple(self._nodes), arrows)
+
+    def _stage_mark(self, ops: list[PlannedOp]) -> tuple[str, ...]:
+        stages = (stage for op in ops for stage in op.stages)
+        return (stages_text(stages),) if self._spans_stages else ()
 
     def _untangle(self) -> None:
         """Ports replace the tangled arrows: one at each end, named after the first far end."""
@@ -212,18 +227,22 @@ class _Sketch:
         last = self._node_at(user, "to")
         if here == last:
             return
-        kind = ""
+        kind, program = "", self._outline.program
+        made, send = self._ops[producer].outputs[end.output], send_of(program, end, self._ops[user])
+        sender = producer if producer in self._place else user
         for op, leg, key in (
-            (producer, self._ops[producer].outputs[end.output], (producer, end.output)),
+            (producer, made, (producer, end.output)),
+            *[(sender, None, (producer, end.output))] * bool(send),
             (user, end, (producer, end.output, last)),
         ):
-            if op in self._place and (calls := calls_on(self._outline.program, leg, "↻ again")):
-                kind = arrow_kind(talking(leg.steps))
+            calls = calls_on(program, leg, "↻ again") if leg else (send,) if send else ()
+            if op in self._place and calls:
+                kind = arrow_kind(talking(leg.steps)) if leg else SEND
                 if (key, calls) not in self._keyed:
                     node = Node(CALLS, self._place[op], calls=calls)
                     self._keyed[key, calls] = self._add(node, op)
                 stop = self._keyed[key, calls]
-                self._repeats[stop] += op == user
+                self._repeats[stop] += leg is end
                 self._repeats[stop] = max(1, self._repeats[stop])
                 self._arrows[here, stop] = kind
                 here = stop

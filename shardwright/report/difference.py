@@ -10,16 +10,19 @@ from costmodel.units import format_bytes, format_seconds
 from planner.kinds import INPUT
 from planner.plan import Plan, PlannedOp, Program
 from planner.screen import recomputed_text
-from planner.timeline import repeats, timeline
+from planner.stage_views import slowest, stage_count, stage_timeline
+from planner.timeline import repeats
 from planner.words import (
     bytes_change,
     count_calls,
     count_change,
+    counted,
     kind_text,
     memory_parts,
     mesh_text,
     printable,
     seconds_change,
+    stages_text,
 )
 from shardwright.report.details import marks_of, strategy_of
 from shardwright.report.outline import Outline, span_name
@@ -56,6 +59,7 @@ class Change(NamedTuple):
 class Difference(NamedTuple):
     """Changes are from the first plan to the second, and add up to those of the totals.
 
+    In a pipeline, an op's time and bytes count as their mean over the stages.
     A peak is no sum over ops, so `other_bytes` is the change in it that no op accounts for.
     """
 
@@ -67,6 +71,7 @@ class Difference(NamedTuple):
     changes: list[Change]
     other_bytes: int
     resplit: dict[int, Side | None]  # ops of the first plan that the second splits otherwise
+    has_stages: bool
 
 
 def difference(first: Plan, second: Plan, outline: Outline, names: tuple[str, str]) -> Difference:
@@ -83,7 +88,8 @@ def difference(first: Plan, second: Plan, outline: Outline, names: tuple[str, st
         verdict += " The plans are for different models."
 
     before_s, after_s = (
-        {"step": program.time_s, **time_parts(timeline(program))} for program in (a, b)
+        {"step": program.time_s, **time_parts(stage_timeline(program, slowest(program)))}
+        for program in (a, b)
     )
     before, after = (
         {"peak": program.memory.total_bytes, **memory_parts(program.memory)} for program in (a, b)
@@ -111,7 +117,9 @@ def difference(first: Plan, second: Plan, outline: Outline, names: tuple[str, st
     changes = _changes(outline, b, resplit)
     other_bytes = -saved - sum(change.memory_bytes for change in changes)
     settings = _settings(first, second)
-    return Difference(names[1], verdict, settings, times, memories, changes, other_bytes, resplit)
+    figures = settings, times, memories
+    has_stages = bool(a.stages or b.stages)
+    return Difference(names[1], verdict, *figures, changes, other_bytes, resplit, has_stages)
 
 
 def _settings(first: Plan, second: Plan) -> list[Figure]:
@@ -120,6 +128,7 @@ def _settings(first: Plan, second: Plan) -> list[Figure]:
         moved_again = (end for op in program.ops for end in op.ends if repeats(program, end))
         return {
             "cluster": printable(plan.cluster.name),
+            "stages": str(stage_count(program)),
             "mesh": mesh_text(plan.program.mesh),
             "mode": plan.mode,
             "optimizer": plan.optimizer,
@@ -161,10 +170,8 @@ def _changes(outline: Outline, other: Program, resplit: dict[int, Side | None]) 
     changes = []
     for names in groups.values():
         before, after = ([p.by_name[n] for n in names if n in p.by_name] for p in (program, other))
-        time_s = sum(op.time_s for op in after) - sum(op.time_s for op in before)
-        size = sum(op.memory.total_bytes for op in after) - sum(
-            o.memory.total_bytes for o in before
-        )
+        (was_s, was_bytes), (now_s, now_bytes) = _totals(program, before), _totals(other, after)
+        time_s, size = now_s - was_s, now_bytes - was_bytes
         index = outline.index.get(names[0])
         if size or abs(time_s) > 1e-12 or index is None or index in resplit:
             typical = names[len(names) // 2]  # the first and last blocks meet other neighbours
@@ -172,6 +179,24 @@ def _changes(outline: Outline, other: Program, resplit: dict[int, Side | None]) 
             name = printable(span_name(names))
             changes.append(Change(name, index, len(names), next(sides), next(sides), time_s, size))
 
+    if program.stages or other.stages:
+        time_s = other.time_s - program.time_s - sum(change.time_s for change in changes)
+        was, now = (Side((), "", counted(stage_count(p), "stage")) for p in (program, other))
+        name = "bubbles, sends, sums of gradients and what compute hides"
+        changes += [Change(name, None, 1, was, now, time_s, 0)] * (abs(time_s) > 1e-12)
+    else:
+        changes += _unowned_changes(program, other)
+    return sorted(changes, key=lambda change: (-abs(change.time_s), -abs(change.memory_bytes)))
+
+
+def _totals(program: Program, ops: list[PlannedOp]) -> tuple[float, int]:
+    """The time of these ops and what they keep, on a device of an average stage."""
+    runs, count = [op for op in ops for _ in op.stages or (0,)], stage_count(program)
+    return sum(x.time_s for x in runs) / count, sum(x.memory.total_bytes for x in runs) // count
+
+
+def _unowned_changes(program: Program, other: Program) -> list[Change]:
+    changes = []
     sums = [list(p.final_collectives()) for p in (program, other)]
     time_s = sum(call.time_s for call in sums[1]) - sum(call.time_s for call in sums[0])
     if abs(time_s) > 1e-12:
@@ -182,13 +207,14 @@ def _changes(outline: Outline, other: Program, resplit: dict[int, Side | None]) 
         was, now = (Side((), "", format_seconds(p.hidden_s)) for p in (program, other))
         time_s = program.hidden_s - other.hidden_s
         changes.append(Change("collectives that compute hides", None, 1, was, now, time_s, 0))
-    return sorted(changes, key=lambda change: (-abs(change.time_s), -abs(change.memory_bytes)))
+    return changes
 
 
 def _side(program: Program, op: PlannedOp | None) -> Side | None:
     if op is None:
         return None
-    return Side(op.splits, strategy_of(program, op), count_calls(op.collectives()), marks_of(op))
+    marks = tuple(filter(None, (stages_text(op.stages), *marks_of(op))))
+    return Side(op.splits, strategy_of(program, op), count_calls(op.collectives()), marks)
 
 
 def _sliced(program: Program, op: PlannedOp | None) -> Hashable:
@@ -196,4 +222,4 @@ def _sliced(program: Program, op: PlannedOp | None) -> Hashable:
     if op is None:
         return None
     made = [slices(len(out.shape), out.layout, program.mesh) for out in op.outputs]
-    return strategy_of(program, op), op.on_host, *made
+    return strategy_of(program, op), op.on_host, op.stages, *made

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from costmodel.collectives import ALL_TO_ALL
+from costmodel.collectives import ALL_TO_ALL, SEND
 from costmodel.units import format_seconds
 from planner.plan import End, Plan, Program
 from planner.screen import savings_text
-from planner.words import mesh_text, printable
+from planner.stage_views import stage_count
+from planner.words import grid_text, printable, stages_text
 from shardwright.report.boxes import talking
 from shardwright.report.details import marks_of, split_family, strategy_of, work_s
 from shardwright.report.diagram import (
@@ -17,6 +18,7 @@ from shardwright.report.diagram import (
     call_of,
     calls_on,
     one_pass,
+    send_of,
 )
 from shardwright.report.outline import Outline, Scope, span_name
 from shardwright.report.overview import summed_text
@@ -36,13 +38,15 @@ _ARROWS = {
     "": "",
     CALLS: ' color="#c2410c" fontcolor="#c2410c" penwidth=2',
     ALL_TO_ALL: ' color="#86198f" fontcolor="#86198f" penwidth=2 style=dashed',
+    SEND: ' color="#a3336f" fontcolor="#a3336f" penwidth=3',
 }
 
 
 def dot(plan: Plan) -> str:
     outline = Outline(plan.program)
+    grid = grid_text(stage_count(plan.program), plan.program.mesh)
     title = (
-        f"{plan.cluster.name}, mesh {mesh_text(plan.program.mesh)}: "
+        f"{plan.cluster.name}, {'mesh ' * (not plan.program.stages)}{grid}: "
         f"{format_seconds(plan.step_time_s)} a step. All times are predicted."
     )
     saves = savings_text(plan)
@@ -71,13 +75,14 @@ def _nodes(outline: Outline, scope: Scope) -> Iterator[str]:
         lines = [op.name, f"{' x '.join(op.splits)}  {strategy_of(outline.program, op)}"]
         lines += [format_seconds(time_s)] if time_s else []
         lines += [_call_text(call_of(call)) for call in one_pass(outline.program, op)]
-        lines += marks_of(op)
+        lines += filter(None, (stages_text(op.stages), *marks_of(op)))
         fills = [_FILLS[split_family(word)] for word in op.splits]
         style = "striped" if len(fills) > 1 else "filled"
         yield f'op{index} [label={_label(*lines)} style={style} fillcolor="{":".join(fills)}"]'
     for copies in scope.folders:
         first, name = copies[0], span_name([copy.module.path for copy in copies])
-        marks = block_marks([outline.ops[index] for index in first.module.ops])
+        ops = [outline.ops[index] for index in first.module.ops]
+        marks = filter(None, (stages_text(x for op in ops for x in op.stages), *block_marks(ops)))
         label = _label(f"{name} ×{len(copies)}" if len(copies) > 1 else name, *marks)
         yield f"subgraph cluster_{first.module.ops[0]}_{first.module.path.count('.')} {{"
         yield f"  label={label} labeljust=l style=rounded"
@@ -101,15 +106,18 @@ def _edges(outline: Outline) -> Iterator[str]:
                 start = fork
             goes_back = leader[producer] >= leader[user]
             extra = "constraint=false" if goes_back else ""
-            yield _edge(program, start, f"op{leader[user]}", end, extra)
+            yield _edge(program, start, f"op{leader[user]}", end, extra, send_of(program, end, op))
 
 
 def _call_text(call: Call) -> str:
     return " ".join(filter(None, call))
 
 
-def _edge(program: Program, start: str, end: str, leg: End, extra: str) -> str:
+def _edge(
+    program: Program, start: str, end: str, leg: End, extra: str, send: Call | None = None
+) -> str:
     steps, calls = talking(leg.steps), calls_on(program, leg, "(again in backward)")
+    calls = (send, *calls) if send else calls
     label = f" label={_label(*map(_call_text, calls))}" if calls else ""
-    attributes = (extra + label + _ARROWS[arrow_kind(steps)]).strip()
+    attributes = (extra + label + _ARROWS[SEND if send else arrow_kind(steps)]).strip()
     return f"{start} -> {end}" + (f" [{attributes}]" if attributes else "")

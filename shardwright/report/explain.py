@@ -9,10 +9,12 @@ from costmodel.errors import ShardwrightError
 from costmodel.layout import slices
 from costmodel.memory import Memory
 from costmodel.units import format_bytes, format_seconds
+from planner.expert_placement import expert_lines
 from planner.kinds import PARAMETER
 from planner.plan import Plan
 from planner.screen import savings, strategy_rows, style_rows
-from planner.timeline import timeline
+from planner.stage_table import schedule_name, stage_table
+from planner.stage_views import fullest, slowest, stage_timeline
 from planner.words import (
     Row,
     count_calls,
@@ -23,6 +25,7 @@ from planner.words import (
     mesh_text,
     percent,
     printable,
+    stages_text,
     table,
     tuple_text,
 )
@@ -30,8 +33,10 @@ from shardwright.report import overview, pins
 from shardwright.report.details import Card, Cards, marks_of, strategy_of
 from shardwright.report.findings import findings, named_ops
 from shardwright.report.outline import Outline, span_name
+from shardwright.report.schedule import schedule_lines
 
 _MOST_OPS_LISTED = 24
+_MOST_HOMES = 8
 
 
 def explain(plan: Plan, subject: str | None = None) -> str:
@@ -67,7 +72,10 @@ def _matching(outline: Outline, subject: str) -> list[int]:
 
 
 def _plan(plan: Plan, outline: Outline) -> Iterator[str]:
-    program, events = plan.program, timeline(plan.program)
+    program, stage = plan.program, slowest(plan.program)
+    events = stage_timeline(program, stage)
+    of_slowest = f" in stage {stage}, the slowest" * bool(program.stages)
+    of_fullest = f" in stage {fullest(program)}," * bool(program.stages)
     total_s, total_bytes = program.time_s, program.memory.total_bytes
     yield overview.verdict(plan)
     if plan.lower_bound_s:
@@ -75,8 +83,20 @@ def _plan(plan: Plan, outline: Outline) -> Iterator[str]:
     if found := list(savings(plan)):
         yield from ("", "Saves memory by")
         yield from (f"  {saving.what}. {saving.meaning}" for saving in found)
+    if program.stages:
+        yield from ("", f"Pipeline of {len(program.stages)} stages, {schedule_name(program)}")
+        yield from (f"  {line}" for line in table(stage_table(plan)))
+        yield from ("", *schedule_lines(program))
+    if lines := list(expert_lines(plan)):
+        yield from ("", "Experts", *(f"  {line}" for line in lines))
+        for found in overview.expert_maps(outline):
+            yield f"  {found.layers}"
+            homes = [(f"    {experts}", devices) for experts, devices in found.homes]
+            yield from table(homes[:_MOST_HOMES])
+            yield from [f"    and {len(homes) - _MOST_HOMES} more"] * (len(homes) > _MOST_HOMES)
     yield ""
-    yield f"Mesh {mesh_text(program.mesh)} on {plan.cluster.name}"
+    of_each = " of each stage" * bool(program.stages)
+    yield f"Mesh {mesh_text(program.mesh)}{of_each} on {plan.cluster.name}"
     yield from table(
         [
             (
@@ -93,8 +113,8 @@ def _plan(plan: Plan, outline: Outline) -> Iterator[str]:
         for part, time_s in overview.time_parts(events).items()
         if time_s
     ]
-    if program.hidden_s:
-        times.append(("  (and hidden by compute)", format_seconds(program.hidden_s)))
+    if hidden_s := sum(event.hidden_s for event in events):
+        times.append(("  (and hidden by compute)", format_seconds(hidden_s)))
     sizes: list[Row] = [
         (f"  {kind}", format_bytes(size), percent(size / total_bytes))
         for kind, size in memory_parts(program.memory).items()
@@ -103,19 +123,21 @@ def _plan(plan: Plan, outline: Outline) -> Iterator[str]:
     sections: list[list[Row]] = [
         style_rows(plan),
         [
-            ("Predicted step", format_seconds(total_s)),
+            ("Predicted step", format_seconds(total_s), of_slowest.strip()),
             *times,
             (
                 "Predicted peak",
                 format_bytes(total_bytes),
-                f"of {limit} {overview.peak_text(program)}",
+                f"of {limit}{of_fullest} {overview.peak_text(program)}",
             ),
             *sizes,
         ],
         strategy_rows(plan),
-        _cost_rows("Costliest ops", overview.costliest_ops(outline, events), total_s),
+        _cost_rows(f"Costliest ops{of_slowest}", overview.costliest_ops(outline, events), total_s),
         _cost_rows(
-            "Costliest collectives", overview.costliest_collectives(outline, events), total_s
+            f"Costliest collectives{of_slowest}",
+            overview.costliest_collectives(outline, events),
+            total_s,
         ),
     ]
     for rows in filter(None, sections):
@@ -151,8 +173,11 @@ def _module(plan: Plan, outline: Outline, subject: str, indices: list[int]) -> I
     memory = sum((op.memory for op in ops), Memory())
     sizes = memory_text(memory)
     yield f"{subject}: {counted(len(ops), 'op')} on mesh {mesh_text(program.mesh)}"
-    share = percent(time_s / program.time_s)
-    yield f"Predicted time: {format_seconds(time_s)}, {share} of the step"
+    stages = {stage for op in ops for stage in op.stages}
+    share = f"{percent(time_s / program.time_s)} of the step"
+    share = "summed over its stages" if len(stages) > 1 else share
+    yield from [f"Runs in {stages_text(stages)}"] * bool(stages)
+    yield f"Predicted time: {format_seconds(time_s)}, {share}"
     yield from (f"  {text}" for text in [overview.summed_text(program)] if text)
     if count := sum(op.recomputed for op in ops):
         again = format_seconds(sum(op.recompute_s for op in ops))
@@ -181,7 +206,12 @@ def _module(plan: Plan, outline: Outline, subject: str, indices: list[int]) -> I
                 strategy_of(program, group[0]),
                 format_seconds(sum(op.time_s for op in group)),
                 count_calls(call for op in group for call in op.collectives()),
-                ", ".join(marks_of(group[0])),
+                ", ".join(
+                    filter(
+                        None,
+                        (stages_text(x for op in group for x in op.stages), *marks_of(group[0])),
+                    )
+                ),
             )
         )
     if rest := len(ops) - sum(map(len, groups)):
@@ -204,6 +234,7 @@ def _op(plan: Plan, outline: Outline, indices: list[int]) -> Iterator[str]:
         yield f"  {op.source}"
     if code := dict(program.rationale.code).get(op.source):
         yield f"    {code}"
+    yield from [f"Runs in {stages_text(op.stages)}"] * bool(op.stages)
     yield f"Split by {' x '.join(op.splits)} on mesh {mesh_text(program.mesh)}: {card.strategy}"
     yield "Predicted: " + (", ".join(map(" ".join, card.figures)) or "no cost of its own")
     yield from (f"  {call}" for call in (*card.calls, *card.notes))
@@ -217,11 +248,11 @@ def _op(plan: Plan, outline: Outline, indices: list[int]) -> Iterator[str]:
         yield from (f"  {when}: {step}" for step in tensor.steps)
     if card.offers:
         names = [outline.ops[index].name for index in indices]
-        yield from _offers(card, pins.patterns(names, outline.index))
+        yield from _offers(card, pins.patterns(names, outline.index), pins.stages_flag(program))
     yield from _warnings(plan, outline, indices)
 
 
-def _offers(card: Card, globs: list[str]) -> Iterator[str]:
+def _offers(card: Card, globs: list[str], suffix: str) -> Iterator[str]:
     rows: list[Row] = [("", "split by", "op", "redistribution", "total", "time", "keeps")]
     for number, offer in enumerate(card.offers):
         moves = offer.redistribution + (offer.collectives and f" ({offer.collectives})")
@@ -234,6 +265,6 @@ def _offers(card: Card, globs: list[str]) -> Iterator[str]:
     )
     yield from (*table(rows), "")
     for number, offer in enumerate(card.offers):
-        flags = " ".join(pins.flag(glob, offer.pin) for glob in globs)
+        flags = " ".join(pins.flag(glob, offer.pin) for glob in globs) + suffix
         refused = f"{offer.strategy} can't be pinned: {offer.refusal}"
         yield f"{number or 'chosen':<6}  {flags if offer.pin else refused}"

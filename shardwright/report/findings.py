@@ -8,6 +8,7 @@ from typing import NamedTuple
 from costmodel.units import format_bytes, format_seconds
 from planner.plan import Plan
 from planner.rationale import Obstacle
+from planner.stage_views import busy_s, slowest, stage_count
 from planner.words import counted, percent, printable
 from shardwright.report.details import work_s
 from shardwright.report.outline import Outline, span_name
@@ -15,6 +16,7 @@ from shardwright.report.overview import TIE, best_style
 
 _TIGHT_MEMORY = 0.95
 _NOTICEABLE_WASTE = 0.05
+_LARGE_BUBBLES = 0.25
 _MOST_NAMES = 3
 
 
@@ -54,6 +56,15 @@ def _about_the_plan(plan: Plan) -> Iterator[Finding]:
             f"It takes {format_seconds(best.step_time_s)} a step. The mode, a pin or a fixed mesh "
             "kept the search from it.",
         )
+    program = plan.program
+    if program.stages:
+        idle = 1 - busy_s(program, slowest(program)) / program.time_s
+        if idle > _LARGE_BUBBLES:
+            yield Finding(
+                f"Even the slowest stage waits for {percent(idle)} of the step",
+                "The pipeline takes that long to fill and drain. More micro-batches shorten it, "
+                "and a larger batch allows more.",
+            )
     free_bytes = plan.memory_limit_bytes - plan.program.memory.total_bytes
     if free_bytes < (1 - _TIGHT_MEMORY) * plan.memory_limit_bytes:
         yield Finding(
@@ -83,7 +94,7 @@ def _repeated_work(plan: Plan) -> Iterator[Finding]:
         pairs = zip(op.splits, program.mesh, strict=True)
         repeats = math.prod(size for word, size in pairs if word == "whole")
         if op.is_major and repeats > 1:
-            wasted_s[index] = work_s(op) * (1 - 1 / repeats)
+            wasted_s[index] = work_s(op) * (1 - 1 / repeats) / stage_count(program)
     if sum(wasted_s.values()) > _NOTICEABLE_WASTE * program.time_s:
         share = sum(wasted_s.values()) / program.time_s
         yield Finding(

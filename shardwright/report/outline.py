@@ -132,6 +132,7 @@ class Outline:
                 [(position.get(end.op), end.output, end.layout) for end in op.inputs],
                 [(made.shape, made.layout) for made in op.outputs],
                 op.recomputed,
+                op.stages,
                 [end.hold == AGAIN and end.op in position for end in op.inputs],
                 [made.hold == AGAIN for made in op.outputs],
             )

@@ -1,14 +1,17 @@
 """A plan as a whole: the verdict, what each mesh axis does, and where time and memory go."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from costmodel import redistribution
-from costmodel.collectives import KINDS
+from costmodel.collectives import KINDS, SEND, Collective
 from costmodel.mesh import Mesh
 from costmodel.units import format_bytes, format_seconds
+from planner.expert_placement import spreads
 from planner.plan import Baseline, Plan, Program
+from planner.stage_views import BUBBLE, fullest, slowest, stage_program
 from planner.timeline import (
     BACKWARD,
     COPIES,
@@ -21,7 +24,7 @@ from planner.timeline import (
     peak_place,
     time_by_part,
 )
-from planner.words import axes_text, counted, kind_text, percent, printable
+from planner.words import axes_text, counted, kind_text, numbers_text, percent, printable
 from shardwright.report.details import work_s
 from shardwright.report.outline import Outline, span_name
 
@@ -35,6 +38,14 @@ class Axis(NamedTuple):
     links: str
     splits: list[tuple[str, float]]  # words, and their shares of the compute time
     time_s: float  # in collectives whose group lies along it, perhaps with other axes
+
+
+class ExpertMap(NamedTuple):
+    """Layers whose experts lie alike, with each set of experts and the devices that run it."""
+
+    layers: str
+    op: int
+    homes: list[tuple[str, str]]
 
 
 class Cost(NamedTuple):
@@ -72,7 +83,11 @@ def against_text(time_s: float, other_s: float) -> str:
 
 
 def axes(plan: Plan) -> list[Axis]:
-    program, cluster = plan.program, plan.cluster
+    """In a pipeline, those of the slowest stage."""
+    program, cluster = (
+        stage_program(plan.program, slowest(plan.program)),
+        plan.pipeline.stage_cluster,
+    )
     mesh, calls = Mesh(cluster, program.mesh), program.collectives()
     compute_s = sum(map(work_s, program.ops))
     found = []
@@ -95,17 +110,44 @@ def axes(plan: Plan) -> list[Axis]:
     return found
 
 
+def expert_maps(outline: Outline) -> list[ExpertMap]:
+    program, found = outline.program, []
+    for spread, ops in spreads(program).items():
+        if spread.parts > 1:
+            devices = defaultdict(list)
+            for rank, coordinates in enumerate(itertools.product(*map(range, program.mesh))):
+                devices[tuple(spread.held(coordinates))].append(rank)
+            homes = [
+                (_listed("expert", experts), _listed("device", ranks))
+                for experts, ranks in sorted(devices.items())
+            ]
+            indices = [outline.index[op.name] for op in ops]
+            found.append(ExpertMap(_name(outline, indices), indices[0], homes))
+    return found
+
+
+def _listed(noun: str, numbers: Sequence[int]) -> str:
+    return f"{noun}{'s' * (len(numbers) > 1)} {numbers_text(numbers)}"
+
+
 def time_parts(events: list[Event]) -> dict[str, float]:
     """Every part that a step can have, in one order, so that two plans line up."""
     known = dict.fromkeys(
-        (FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER, COPIES, HOST_COPIES, *KINDS), 0.0
+        (FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER, COPIES, HOST_COPIES, *KINDS, BUBBLE), 0.0
     )
     return known | time_by_part(events)
 
 
-def peak_text(program: Program) -> str:
-    """When memory is at its peak."""
-    phase, op = peak_place(program) or ("", None)
+def call_counts(program: Program) -> dict[str, int]:
+    """Those of one device, which in a pipeline is one of the slowest stage."""
+    stages = program.stages
+    return dict(stages[slowest(program)].calls if stages else program.call_counts())
+
+
+def peak_text(program: Program, stage: int | None = None) -> str:
+    """When memory is at its peak: in this stage, or else in the fullest."""
+    stage = fullest(program) if stage is None else stage
+    phase, op = peak_place(stage_program(program, stage)) or ("", None)
     if op:
         return f"in the {phase} of {printable(op.name)}"
     known = {GRADIENTS: "while the gradients are summed", OPTIMIZER: "in the optimizer's step"}
@@ -118,7 +160,7 @@ def summed_text(program: Program) -> str:
 
 
 def costliest_ops(outline: Outline, events: list[Event]) -> list[Cost]:
-    """Their own work and their local copies. With the collectives, that is the whole step."""
+    """Their own work and their local copies. With collectives and bubbles, they fill the step."""
     times_s: defaultdict[int, float] = defaultdict(float)
     for event in events:
         if event.op and not event.collective:
@@ -138,7 +180,7 @@ def costliest_collectives(outline: Outline, events: list[Event]) -> list[Cost]:
             leader = outline.leader[outline.index[event.op.name]]
             alike[leader, kinds, call.axes, call.bytes].append(event)
         elif call:
-            alike[call.backward, call.axes].append(event)
+            alike[unowned_name(call), call.axes].append(event)
     costs = []
     for group in alike.values():
         calls = [e.collective for e in group for _ in range(e.runs) if e.collective]
@@ -147,7 +189,7 @@ def costliest_collectives(outline: Outline, events: list[Event]) -> list[Cost]:
         size = size if len({call.bytes for call in calls}) == 1 else f"about {size}"
         costs.append(
             Cost(
-                _name(outline, ops) if ops else unowned_name(calls[0].backward),
+                _name(outline, ops) if ops else unowned_name(calls[0]),
                 ops[0] if ops else None,
                 len(calls),
                 sum(event.time_s for event in group),
@@ -158,9 +200,13 @@ def costliest_collectives(outline: Outline, events: list[Event]) -> list[Cost]:
     return _largest(costs)
 
 
-def unowned_name(backward: bool) -> str:
+def unowned_name(call: Collective) -> str:
     """What a collective that belongs to no op is for."""
-    return "sums of gradients" if backward else "sum of the loss"
+    if call.kind == SEND:
+        return "gradients for the stage before" if call.backward else "results for the next stage"
+    if not call.axes:
+        return "sums of the loss and of any tied weights' gradients"
+    return "sums of gradients" if call.backward else "sum of the loss"
 
 
 def _name(outline: Outline, ops: list[int]) -> str:

@@ -10,9 +10,11 @@ import jinja2
 
 from costmodel.units import format_bytes, format_seconds
 from planner import words
+from planner.expert_placement import expert_lines
 from planner.plan import Plan
 from planner.screen import savings
-from planner.timeline import timeline
+from planner.stage_table import schedule_name, stage_rows
+from planner.stage_views import fullest, slowest, stage_count, stage_timeline
 from shardwright.report import overview
 from shardwright.report.details import split_family
 from shardwright.report.difference import batch_text, difference
@@ -20,15 +22,20 @@ from shardwright.report.findings import findings, named_ops
 from shardwright.report.outline import Outline
 from shardwright.report.page_data import page_data
 
-_STYLES = "base", "overview", "graph", "inspector", "timeline"
+_STYLES = "base", "overview", "graph", "inspector", "timeline", "pipeline"
 # They share one scope, in this order.
-_SCRIPTS = "base", "mesh", "slices", "inspector", "viewport", "graph", "search", "timeline", "main"
+_SCRIPTS = (
+    *("base", "mesh", "slices", "inspector", "viewport", "graph", "search"),
+    *("timeline", "pipeline", "main"),
+)
 
 
 def page(named: tuple[str, Plan], other: tuple[str, Plan] | None = None) -> str:
     """The page for a plan under a name, with how another differs from it."""
     name, plan = named
-    outline, events = Outline(plan.program), timeline(plan.program)
+    program, outline = plan.program, Outline(plan.program)
+    timelines = [stage_timeline(program, stage) for stage in range(stage_count(program))]
+    events = timelines[slowest(program)]
     changed = difference(plan, other[1], outline, (name, other[0])) if other else None
     script = "\n".join(_asset(f"{part}.js") for part in _SCRIPTS)
     template = _environment().get_template("page.html")
@@ -43,15 +50,25 @@ def page(named: tuple[str, Plan], other: tuple[str, Plan] | None = None) -> str:
         times=overview.time_parts(events),
         sizes=words.memory_parts(plan.program.memory),
         savings=list(savings(plan)),
-        peak_text=overview.peak_text(plan.program),
+        expert_lines=list(expert_lines(plan)),
+        expert_maps=overview.expert_maps(outline),
+        counts=overview.call_counts(program),
+        hidden_s=sum(x.hidden_s for x in events) if program.stages else program.hidden_s,
+        stages=stage_rows(plan),
+        schedule_name=schedule_name(program),
+        slowest=slowest(program),
+        fullest=fullest(program),
+        peak_texts=[overview.peak_text(program, stage) for stage in range(len(timelines))],
+        timelines=timelines,
+        every_part=overview.time_parts([event for each in timelines for event in each]),
         summed=overview.summed_text(plan.program),
-        in_background=any(event.background for event in events),
-        moves_again=any(event.is_repeat and event.collective for event in events),
+        in_background=any(event.background for each in timelines for event in each),
+        moves_again=any(x.is_repeat and x.collective for each in timelines for x in each),
         costly_ops=overview.costliest_ops(outline, events),
         costly_calls=overview.costliest_collectives(outline, events),
         findings=[(f, *named_ops(outline, f.ops)) for f in findings(plan, outline)],
         difference=changed,
-        data=page_data(plan, outline, events, changed),
+        data=page_data(plan, outline, timelines, changed),
         style="\n".join(_asset(f"{part}.css") for part in _STYLES),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -89,6 +106,7 @@ def _environment() -> jinja2.Environment:
         "counted": words.counted,
         "kind": words.kind_text,
         "split_family": split_family,
+        "grid": lambda mesh, stages: words.grid_text(stages, mesh),
         "mesh": words.mesh_text,
         "printable": words.printable,
         "path_parts": re.compile(r"[^.:]*[.:]|[^.:]+").findall,

@@ -3,9 +3,10 @@
 from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
-from planner.plan import Plan, whole_name
-from planner.timeline import Event, background_lane
-from planner.words import axes_text, kind_text, printable
+from planner.plan import Plan, Program, whole_name
+from planner.stage_views import slowest
+from planner.timeline import BACKWARD, FORWARD, Event, background_lane
+from planner.words import axes_text, kind_text, printable, stages_text
 from shardwright.report import pins
 from shardwright.report.details import Card, Cards, split_family
 from shardwright.report.diagram import Diagram, diagram
@@ -13,6 +14,7 @@ from shardwright.report.difference import Difference
 from shardwright.report.drawing import drawing
 from shardwright.report.outline import Outline
 from shardwright.report.overview import unowned_name
+from shardwright.report.schedule import length_s, schedule
 
 _MOST_OPS_DRAWN_SINGLY = 250
 
@@ -28,14 +30,17 @@ class _Numbered(Generic[Item]):
 
 
 def page_data(
-    plan: Plan, outline: Outline, events: list[Event], changed: Difference | None
+    plan: Plan, outline: Outline, timelines: list[list[Event]], changed: Difference | None
 ) -> dict[str, Any]:
     return {
         "mesh": plan.program.mesh,
-        "devicesPerNode": plan.cluster.devices_per_node,
+        "devicesPerNode": plan.pipeline.stage_cluster.devices_per_node,
         **_ops(plan, outline),
         **_pictures(plan, outline),
-        "timeline": _timeline(outline, events),
+        "timelines": [_timeline(outline, events) for events in timelines],
+        "slowest": slowest(plan.program),
+        "schedule": _schedule(plan.program) if plan.program.stages else None,
+        "afterPins": pins.stages_flag(plan.program),
         "resplit": changed.resplit if changed else {},
         "otherName": changed and changed.other_name,
         "families": {word: split_family(word) for word in _split_words(plan, changed)},
@@ -64,6 +69,8 @@ def _ops(plan: Plan, outline: Outline) -> dict[str, Any]:
         }
         if (glob := pins.inside_quotes(pins.pattern(whole_name(op.name)))) != entry["name"]:
             entry["glob"] = glob
+        if op.stages:
+            entry["stages"] = stages_text(op.stages)
         ops.append(entry)
     twins = {}
     for leader, group in outline.twins.items():
@@ -107,6 +114,29 @@ def _pictures(plan: Plan, outline: Outline) -> dict[str, Any]:
     return {"scopes": scopes, "drawings": [drawing(found) for found in diagrams.items]}
 
 
+def _schedule(program: Program) -> dict[str, Any]:
+    def us(time_s: float) -> float:
+        return round(time_s * 1e6, 3)
+
+    lanes, drawn = schedule(program), []
+    for stage, (*passes, once) in zip(program.stages, lanes, strict=True):
+        parts = [
+            {
+                "part": part,
+                "time": us(own_s + send_s),
+                "send": us(send_s),
+                "starts": [us(span.start_s) for span in passes if span.part == part],
+            }
+            for part, own_s, send_s in (
+                (FORWARD, stage.forward_s, stage.send_s),
+                (BACKWARD, stage.backward_s, stage.return_s),
+            )
+        ]
+        drawn.append({"parts": parts, "once": (us(once.start_s), us(stage.final_s))})
+    length = us(length_s(program, lanes))
+    return {"lanes": drawn, "length": length, "microBatches": program.micro_batches}
+
+
 def _timeline(outline: Outline, events: list[Event]) -> dict[str, Any]:
     """Times are in microseconds."""
     sorts, memories = (
@@ -122,7 +152,7 @@ def _timeline(outline: Outline, events: list[Event]) -> dict[str, Any]:
             call is not None,
             call.bytes if call else 0,
             axes_text(call.axes) if call else "",
-            unowned_name(call.backward) if call and not event.op else "",
+            unowned_name(call) if call and not event.op else "",
             event.runs,
             event.is_repeat,
         )

@@ -54,6 +54,11 @@ def flag(glob: str, strategy: str) -> str:
     return f"--pin '{inside_quotes(glob)}={strategy}'"
 
 
+def stages_flag(program: Program) -> str:
+    """A strategy is for the devices of one stage, so a pin keeps the count of stages."""
+    return f" --stages {len(program.stages)}" * bool(program.stages)
+
+
 def shapes_of(program: Program, op: PlannedOp) -> tuple[list[Shape], list[Shape]]:
     inputs = [program.by_name[end.op].outputs[end.output].shape for end in op.inputs]
     return inputs, [made.shape for made in op.outputs]

@@ -5,28 +5,43 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from planner.plan import Plan
-from planner.timeline import COPIES, HOST_COPIES, RECOMPUTE, Event, background_lane, timeline
+from planner.plan import Plan, Program
+from planner.stage_views import BUBBLE, stage_count, stage_timeline
+from planner.timeline import COPIES, HOST_COPIES, RECOMPUTE, Event, background_lane
 from planner.words import kind_text, memory_parts, printable
 from shardwright.report.overview import summed_text, unowned_name
+from shardwright.report.schedule import ONCE, schedule
 
 _LANES = "phase", "compute", "communication", "background"
 _PREFIXES = {COPIES: "copy for ", HOST_COPIES: "host copy for ", RECOMPUTE: "recompute "}
 
 
 def trace(plans: Sequence[tuple[str, Plan]]) -> str:
-    """Each plan is one process, under its name."""
+    """Each plan is one process, under its name. A pipeline is its schedule, and then each stage."""
+    processes = []
+    for name, plan in plans:
+        program = plan.program
+        processes += [_schedule(name, program)] * bool(program.stages)
+        processes += [_records(name, program, stage) for stage in range(stage_count(program))]
     records = [
-        {"pid": number, **record}
-        for number, (name, plan) in enumerate(plans, 1)
-        for record in _records(name, plan)
+        {"pid": number, **record} for number, own in enumerate(processes, 1) for record in own
     ]
     return json.dumps({"displayTimeUnit": "ms", "traceEvents": records}) + "\n"
 
 
-def _records(name: str, plan: Plan) -> Iterator[dict[str, Any]]:
-    events = timeline(plan.program)
-    about = ". ".join(filter(None, [f"{name}: one device, predicted", summed_text(plan.program)]))
+def _schedule(name: str, program: Program) -> Iterator[dict[str, Any]]:
+    yield {"ph": "M", "name": "process_name", "args": {"name": f"{name}: schedule, predicted"}}
+    for lane, spans in enumerate(schedule(program), 1):
+        yield {"ph": "M", "tid": lane, "name": "thread_name", "args": {"name": f"stage {lane - 1}"}}
+        for part, micro_batch, start_s, end_s in spans:
+            title = "once a step" if part == ONCE else f"{part} {micro_batch + 1}"
+            yield {"name": title, **_between(_LANES[0], start_s, end_s), "tid": lane}
+
+
+def _records(name: str, program: Program, stage: int) -> Iterator[dict[str, Any]]:
+    events = stage_timeline(program, stage)
+    device = "one device" + f" of stage {stage}" * bool(program.stages)
+    about = ". ".join(filter(None, [f"{name}: {device}, predicted", summed_text(program)]))
     yield {"ph": "M", "name": "process_name", "args": {"name": about}}
     for lane, title in enumerate(_LANES, 1):
         yield {"ph": "M", "tid": lane, "name": "thread_name", "args": {"name": title}}
@@ -45,7 +60,7 @@ def _records(name: str, plan: Plan) -> Iterator[dict[str, Any]]:
 
 def _slice(event: Event) -> dict[str, Any]:
     call, op = event.collective, event.op
-    owner = printable(op.name) if op else unowned_name(bool(call and call.backward))
+    owner = printable(op.name) if op else unowned_name(call) if call else BUBBLE
     args: dict[str, Any] = {"runs": event.runs, "repeated for backward": event.is_repeat}
     if call:
         args |= {"for": owner, "bytes": call.bytes, "axes": call.axes}

@@ -99,6 +99,7 @@ def test_keys_that_a_model_repeats_itself_travel_before_they_are_repeated(ranks,
         model = Net(forward, **{name: nn.Linear(8 * WIDTH, n) for name, n in widths.items()})
         batch = floats(1, LENGTH, 8 * WIDTH), torch.randint(64, (1, LENGTH))
         parallel = assert_trains_alike(model, [batch], cluster=cluster)
+        assert splits(parallel, "repeat_interleave") == {"head"}
         with Watch() as watch:
             parallel.forward_backward(batch)
         assert not {(1, LENGTH, 64), (1, LENGTH - 1, 64), (LENGTH - 1, 64)} & watch.shapes

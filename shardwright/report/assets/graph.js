@@ -46,7 +46,7 @@ function marks(node, ops) {
   const lacksRule = ops.some((op) => plan.withoutRule.includes(op));
   return [
     ops.some((op) => Object.hasOwn(plan.resplit, op)) &&
-      h("span", { class: "mark", title: `${plan.otherName} splits this in another way` }, "≠"),
+      h("span", { class: "mark", title: `${plan.otherName} splits or places this in another way` }, "≠"),
     h("span", { class: "marks" }, markTags(node.marks), lacksRule && h("span", { class: "mark alert" }, "no rule")),
   ];
 }
@@ -82,7 +82,7 @@ const NODE_TYPES = {
     const content = node.calls.map(([kind, size, where, again]) =>
       h("span", { class: `call ${kind}` }, h("b", {}, kind), ` ${size} · ${where}${times}`, again && h("b", { class: "again" }, ` ${again}`)),
     );
-    const style = node.calls.some(([kind]) => kind === "all-to-all") ? "all-to-all" : "";
+    const style = ["send", "all-to-all"].find((name) => node.calls.some(([kind]) => kind === name)) ?? "";
     return { ops: [], content, style, act: () => choose(scope.ops[node.target]) };
   },
   port(node, scope, view) {

@@ -26,7 +26,7 @@ async function copy(text) {
 function pinFor(op, offer) {
   const { name, glob, leader } = plan.ops[op];
   const globs = (inspected.pinsTwins && plan.twins[leader]?.globs) || [glob ?? name];
-  return globs.map((pattern) => `--pin '${pattern}=${offer.pin}'`).join(" ");
+  return globs.map((pattern) => `--pin '${pattern}=${offer.pin}'`).join(" ") + plan.afterPins;
 }
 
 function offerRow(op, offer, isChosen, longest) {
@@ -161,7 +161,7 @@ function inspect(op, members) {
   replaceContent(
     $("inspector"),
     h("h3", {}, breakable(plan.ops[op].name)),
-    h("p", { class: "chips" }, chips(card.splits), h("code", { id: "strategy" }, card.strategy), markTags(card.marks)),
+    h("p", { class: "chips" }, chips(card.splits), h("code", { id: "strategy" }, card.strategy), markTags([plan.ops[op].stages ?? [], card.marks].flat())),
     otherPlanPart(op),
     plan.withoutRule.includes(op) && h("p", { class: "caution" }, "It has no rule, so it runs unsplit."),
     sourcePart(op) || null,

@@ -9,6 +9,12 @@ function goTo(op) {
 document.addEventListener("click", (event) => {
   const [link, anchor] = [event.target.closest("[data-op]"), event.target.closest("a[href]")];
   if (link) ($("inspector").contains(link) ? select : goTo)(Number(link.dataset.op));
+  const stage = event.target.closest("[data-stage]");
+  if (stage) {
+    showStage(Number(stage.dataset.stage));
+    $("timeline").scrollIntoView();
+    $("tracks").focus({ preventScroll: true });
+  }
   if (anchor) {
     // In a notebook's frame, following the link would load the notebook there.
     event.preventDefault();
@@ -23,4 +29,5 @@ drawMesh();
 startGraph();
 startSearch();
 startTimeline();
+startPipeline();
 document.documentElement.dataset.ready = "";

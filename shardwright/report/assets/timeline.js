@@ -3,27 +3,36 @@
 
 const [COLUMN_PIXELS, LEAST_OUTLINED_PIXELS, LEAST_LABELLED_PIXELS] = [2, 12, 72];
 const MOST_MAGNIFICATION = 1e5;
-const events = plan.timeline.events.map(([start, time, sort, op, memory]) => {
-  const [phase, part, isCollective, bytes, axes, purpose, runs, isRepeat] = plan.timeline.sorts[sort];
-  const held = plan.timeline.memories[memory];
-  return { start, time, end: start + time, op, held, phase, part, isCollective, bytes, axes, purpose, runs, isRepeat };
-});
-const background = plan.timeline.background.map(([index, start, time]) => {
-  events[index].wholeTime = time;
-  return { ...events[index], index, start, end: start + time };
-});
-const stepEnd = events.reduce((latest, event) => Math.max(latest, event.end), 0) || 1;
-const period = { start: 0, length: stepEnd, cursor: null };
+let events, background, stepEnd, fullest; // of the stage that is shown
+const period = { start: 0, length: Infinity, cursor: null };
 
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 const shareAt = (time) => clamp((time - period.start) / period.length, 0, 1);
-const fullest = events.reduce((most, event) => (sum(event.held) > sum(most.held) ? event : most), events[0]);
+
+function showStage(stage) {
+  const timeline = plan.timelines[stage];
+  events = timeline.events.map(([start, time, sort, op, memory]) => {
+    const [phase, part, isCollective, bytes, axes, purpose, runs, isRepeat] = timeline.sorts[sort];
+    const held = timeline.memories[memory];
+    return { start, time, end: start + time, op, held, phase, part, isCollective, bytes, axes, purpose, runs, isRepeat };
+  });
+  background = timeline.background.map(([index, start, time]) => {
+    events[index].wholeTime = time;
+    return { ...events[index], index, start, end: start + time };
+  });
+  stepEnd = events.reduce((latest, event) => Math.max(latest, event.end), 0) || 1;
+  fullest = events.reduce((most, event) => (sum(event.held) > sum(most.held) ? event : most), events[0]);
+  for (const text of document.querySelectorAll("[data-of-stage]")) text.hidden = Number(text.dataset.ofStage) !== stage;
+  if ($("time-stage")) $("time-stage").value = stage;
+  period.cursor = null;
+  showPeriod(period.start, period.length);
+}
 
 /** Most events are thinner than a pixel, so a column's height is the share of it that they fill. */
 function drawLane(lane, visible) {
   const count = Math.ceil(lane.clientWidth / COLUMN_PIXELS) || 1;
   const filled = new Map();
-  for (const { part, start, end } of visible) {
+  for (const { part, start, end } of visible.filter((event) => event.part !== "bubble")) {
     if (!filled.has(part)) filled.set(part, new Float64Array(count));
     const [left, right] = [count * shareAt(start), count * shareAt(end)];
     for (let column = Math.floor(left); column < right; column++) {
@@ -39,10 +48,10 @@ function drawLane(lane, visible) {
     const [left, right] = [shareAt(event.start), shareAt(event.end)];
     const pixels = (right - left) * lane.clientWidth;
     if (pixels < LEAST_OUTLINED_PIXELS) return [];
-    const name = event.isCollective ? event.part : plan.ops[event.op].name;
+    const name = event.isCollective || event.op < 0 ? event.part : plan.ops[event.op].name;
     const style = `left: ${100 * left}%; width: ${100 * (right - left)}%`;
     const text = pixels > LEAST_LABELLED_PIXELS && h("b", {}, h("bdi", { dir: "ltr" }, name));
-    return h("span", { style }, text);
+    return h("span", { style, class: event.part === "bubble" && "idle" }, text);
   });
   const picture = { viewBox: `0 0 ${count} 1`, preserveAspectRatio: "none" };
   replaceContent(lane, svg("svg", picture, areas.reverse()), labels);
@@ -81,18 +90,22 @@ function drawScales(visible) {
     return h("span", { style, title: phase }, share * width > 6.5 * phase.length && phase);
   });
   replaceContent($("phases"), phases);
+  replaceContent($("ticks"), timeTicks(period.start, period.length, width));
+}
 
-  const least = (period.length * 96) / Math.max(width, 96);
+function timeTicks(start, length, width) {
+  const share = (time) => (time - start) / length;
+  const least = (length * 96) / Math.max(width, 96);
   const power = 10 ** Math.floor(Math.log10(least));
   const step = [1, 2, 5, 10].map((factor) => factor * power).find((size) => size >= least);
   const [unit, scale] = stepEnd >= 1e4 || step >= 1e3 ? ["ms", 1e3] : ["us", 1];
   const digits = clamp(-Math.floor(Math.log10(step / scale) + 1e-9), 0, 9);
   const ticks = [];
-  for (let at = Math.ceil(period.start / step); shareAt(at * step) * width < width - 64; at++) {
+  for (let at = Math.ceil(start / step); share(at * step) * width < width - 64; at++) {
     const text = `${((at * step) / scale).toFixed(digits)} ${unit}`;
-    ticks.push(h("span", { style: `left: ${100 * shareAt(at * step)}%` }, text));
+    ticks.push(h("span", { style: `left: ${100 * share(at * step)}%` }, text));
   }
-  replaceContent($("ticks"), ticks);
+  return ticks;
 }
 
 function drawCursor() {
@@ -121,7 +134,7 @@ function showPeriod(start, length) {
   period.start = clamp(start, 0, stepEnd - period.length);
   const isVisible = (e) => e.end > period.start && e.start < period.start + period.length;
   const visible = events.filter(isVisible);
-  if (background.length) drawLane($("lane-background"), background.filter(isVisible));
+  if ($("lane-background")) drawLane($("lane-background"), background.filter(isVisible));
   drawLane($("lane-compute"), visible.filter((event) => !event.isCollective));
   drawLane($("lane-communication"), visible.filter((event) => event.isCollective));
   drawMemory(visible);
@@ -158,6 +171,7 @@ function moveCursor(index) {
 }
 
 function startTimeline() {
+  showStage(plan.slowest);
   const tracks = $("tracks");
   const [zoomIn, zoomOut, fit] = [() => magnify(2), () => magnify(0.5), () => showPeriod(0, stepEnd)];
   const open = () => events[period.cursor]?.op >= 0 && goTo(events[period.cursor].op);
@@ -183,6 +197,6 @@ function startTimeline() {
     "-": zoomOut,
     0: fit,
   });
+  $("time-stage")?.addEventListener("change", (event) => showStage(Number(event.target.value)));
   new ResizeObserver(() => showPeriod(period.start, period.length)).observe(tracks);
-  fit();
 }

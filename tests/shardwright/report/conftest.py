@@ -38,6 +38,14 @@ def unrolled_plan():
 
 
 @pytest.fixture(scope="session")
+def piped_plan(folder):
+    """It is also saved as piped.json."""
+    found = _plan(job.tied, **job.PIPED)
+    found.save(folder / "piped.json")
+    return found
+
+
+@pytest.fixture(scope="session")
 def folder(tmp_path_factory, plan, other_plan, lean_plan):
     """Holds a.json and b.json, two plans for one model, a.html, lean.json and regather.json."""
     folder = tmp_path_factory.mktemp("report")

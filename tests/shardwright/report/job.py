@@ -79,6 +79,25 @@ class Lean(nn.Module):
         return F.cross_entropy(scores.flatten(0, 1), labels.flatten())
 
 
+class Tied(nn.Module):
+    """In a pipeline, its table is in the first and last stages, and its rows skip the others."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(64, 256)
+        self.blocks = nn.Sequential(
+            *(nn.Sequential(nn.Linear(256, 512), nn.GELU(), nn.Linear(512, 256)) for _ in range(8))
+        )
+        self.odd = nn.ModuleDict({MARKUP: nn.Linear(256, 256)})
+
+    def forward(self, ids, labels):
+        rows = self.table(ids)
+        scores = F.linear(self.odd[MARKUP](self.blocks(rows) + rows), self.table.weight)
+        return F.cross_entropy(scores.flatten(0, 1), labels.flatten())
+
+
+tied = shardwright.Job(Tied, tuple(torch.zeros(16, 2048, dtype=torch.long) for _ in range(2)))
+PIPED = {"cluster": "4x2xH100", "stages": 4, "micro_batches": 8}
 lean = shardwright.Job(Lean, tuple(torch.zeros(16, 4, dtype=torch.long) for _ in range(2)))
 LEAN = {"cluster": "2xH100", "micro_batches": 4, "recompute": "full", "precision": "bf16"}
 job = shardwright.Job(Model, (torch.zeros(8, 128, WIDTH), torch.zeros(8, 128, dtype=torch.long)))

@@ -101,7 +101,7 @@ def test_the_figures_are_the_summarys_the_parts_add_up_and_the_mesh_shows_its_gr
     assert format_seconds(summary["step_time_s"]) in page.locator("#verdict").inner_text()
     for kind, count in summary["collectives"].items():
         assert sum(values(page, f"[data-count={kind}]")) == count
-    assert len(summary["baselines"]) == 6
+    assert len(summary["baselines"]) == 7
     for style, figures in summary["baselines"].items():
         shown = values(page, f"[data-style='{style}'] data")
         assert shown == [figures["step_time_s"], figures["peak_memory_bytes"]]

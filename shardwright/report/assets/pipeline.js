@@ -1,0 +1,48 @@
+// A pipeline's schedule: a lane for each stage, hatched where it waits. Times are microseconds.
+
+const [LEAST_PARTED_PIXELS, DIGIT_PIXELS] = [4, 7];
+
+function describePass(pass) {
+  const hint = "Point at a pass to follow its micro-batch through the stages.";
+  for (const cell of $("schedule").querySelectorAll("i")) {
+    cell.classList.toggle("followed", cell.dataset.batch === String(pass?.batch));
+  }
+  if (!pass) return replaceContent($("pass"), hint);
+  const what = pass.batch ? `${pass.part} of micro-batch ${pass.batch}` : "once a step";
+  const send = pass.send ? `, of which ${formatMicroseconds(pass.send)} to send` : "";
+  const figures = `: ${formatMicroseconds(pass.time)}${send}, at ${formatMicroseconds(pass.start)}`;
+  replaceContent($("pass"), h("b", {}, `Stage ${pass.stage}, ${what}`), figures);
+}
+
+function drawPass(pass, width) {
+  const { part, batch, start, time, send } = pass;
+  const [left, share] = [start / plan.schedule.length, time / plan.schedule.length];
+  const style = `left: ${100 * left}%; width: ${100 * share}%; --sending: ${(100 * send) / (time || 1)}%`;
+  const attributes = { class: `part-${part}${share * width > LEAST_PARTED_PIXELS ? " apart" : ""}`, style };
+  const hasRoom = share * width > DIGIT_PIXELS * String(plan.schedule.microBatches).length + 2;
+  return h("i", { ...attributes, "data-batch": batch, onpointerenter: () => describePass(pass) }, hasRoom && batch);
+}
+
+/** A stage's passes all take the same time, so the data has only their starts. */
+function passesOf({ parts, once }, stage) {
+  const passes = parts.flatMap(({ part, time, send, starts }) =>
+    starts.map((start, at) => ({ stage, part, batch: at + 1, start, time, send })),
+  );
+  return [...passes, { stage, part: "once", batch: null, start: once[0], time: once[1], send: 0 }];
+}
+
+function startPipeline() {
+  if (!plan.schedule) return;
+  const { lanes, length } = plan.schedule;
+  const tracks = lanes.map(() => h("div", { class: "passes" }));
+  const scale = h("div", { class: "ticks" });
+  $("schedule").style.setProperty("--lane", `${clamp(Math.round(200 / lanes.length), 16, 30)}px`);
+  replaceContent($("schedule"), tracks.map((track, stage) => [h("span", {}, `stage ${stage}`), track]), scale);
+  $("schedule").addEventListener("pointerleave", () => describePass(null));
+  new ResizeObserver(() => {
+    const width = scale.clientWidth;
+    tracks.forEach((track, at) => replaceContent(track, passesOf(lanes[at], at).map((pass) => drawPass(pass, width))));
+    replaceContent(scale, timeTicks(0, length, width));
+  }).observe(scale);
+  describePass(null);
+}

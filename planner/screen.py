@@ -9,6 +9,7 @@ from typing import NamedTuple
 from costmodel.collectives import ALL_GATHER
 from costmodel.layout import slices
 from costmodel.units import format_bytes, format_seconds
+from planner.basis import expected_error_text
 from planner.expert_placement import expert_lines
 from planner.kinds import PARAMETER
 from planner.plan import ACCUMULATED, Plan, PlannedOp, Program
@@ -42,6 +43,7 @@ def screen(plan: Plan) -> str:
     lines = [
         f"Plan for {plan.cluster.name}: {grid}, mode {plan.mode}",
         f"Predicted step: {format_seconds(program.time_s)}, of which {_losses_text(program)}",
+        f"Expected error: {expected_error_text(plan.cluster)}",
         f"Predicted memory: {format_bytes(memory.total_bytes)} of "
         f"{format_bytes(plan.memory_limit_bytes)} {where} ({memory_text(memory)})",
         *(f"Saves memory by: {text}" for text in [savings_text(plan)] if text),

@@ -9,6 +9,7 @@ from costmodel.errors import ShardwrightError
 from costmodel.layout import slices
 from costmodel.memory import Memory
 from costmodel.units import format_bytes, format_seconds
+from planner.basis import expected_error_text
 from planner.expert_placement import expert_lines
 from planner.kinds import PARAMETER
 from planner.plan import Plan
@@ -78,6 +79,7 @@ def _plan(plan: Plan, outline: Outline) -> Iterator[str]:
     of_fullest = f" in stage {fullest(program)}," * bool(program.stages)
     total_s, total_bytes = program.time_s, program.memory.total_bytes
     yield overview.verdict(plan)
+    yield f"Expected error: {expected_error_text(plan.cluster)}."
     if plan.lower_bound_s:
         yield f"No plan searched is predicted faster than {format_seconds(plan.lower_bound_s)}."
     if found := list(savings(plan)):

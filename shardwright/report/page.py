@@ -10,6 +10,7 @@ import jinja2
 
 from costmodel.units import format_bytes, format_seconds
 from planner import words
+from planner.basis import expected_error_text
 from planner.expert_placement import expert_lines
 from planner.plan import Plan
 from planner.screen import savings
@@ -44,6 +45,7 @@ def page(named: tuple[str, Plan], other: tuple[str, Plan] | None = None) -> str:
         other_name=other and other[0],
         plan=plan,
         summary=plan.summary(),
+        expected_error=expected_error_text(plan.cluster),
         batch=batch_text(plan.program),
         verdict=overview.verdict(plan),
         axes=overview.axes(plan),

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from costmodel.collectives import (
+    ALL_GATHER,
     ALL_REDUCE,
     ALL_TO_ALL,
     REDUCE_SCATTER,
@@ -106,6 +107,22 @@ class Routes:
         while (here != goals).any():  # each round doubles the steps that are summed
             total_s, here = total_s + total_s[here, goals], here[here, goals]
         return total_s
+
+    def gather_latencies_s(
+        self, sources: Sequence[Layout], targets: Sequence[Layout], most_bytes: int
+    ) -> np.ndarray:
+        """Forward's and backward's, where the path is one small gather. Elsewhere they are 0."""
+        pairs = np.ix_(self._indices(sources), self._indices(targets))
+        kinds, bits = self._map.kinds[pairs], self._map.axes_bits[pairs]
+        is_one = (kinds == _KINDS.index(ALL_GATHER)) & (self._following[pairs] == pairs[1])
+        is_one &= self._bytes[pairs[1]] <= most_bytes
+        forward_s, both_s = (
+            np.where(
+                is_one, _rate_table(self._mesh, backward, self._cargo.widens)[0, kinds, bits], 0
+            )
+            for backward in (False, self._cargo.backward)
+        )
+        return np.array([forward_s, both_s - forward_s])
 
     def local_bytes(self, layouts: Sequence[Layout]) -> np.ndarray:
         return self._bytes[self._indices(layouts)]

@@ -2,13 +2,16 @@
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import TypeVar
 
+from costmodel.collectives import collective_rate
 from costmodel.layout import Layout
 from costmodel.memory import Memory
-from costmodel.redistribution import Step
+from costmodel.mesh import Mesh
+from costmodel.redistribution import BACKWARD, Step
 from planner.buckets import reductions
 from planner.graph import Graph, Op, Use, Value
 from planner.plan import Peaks, PlannedInput, PlannedOp, PlannedOutput, Program
@@ -77,6 +80,7 @@ class _Writer:
     def __init__(self, setting: Setting, assignment: Assignment, schedule: Schedule) -> None:
         self._setting, self._assignment, self._schedule = setting, assignment, schedule
         self._graph, self._prefetch = setting.graph, Prefetch.chosen(schedule, assignment.mesh)
+        self._aboard = Counter(self._prefetch.convoy.values())
         self._alike: dict[Hashable, PlannedOp] = {}
         self._unmoved = functools.cache(self._unmoved_input)
 
@@ -132,9 +136,12 @@ class _Writer:
         schedule, prefetch = self._schedule, self._prefetch
         if way not in schedule.paths:
             return end
+        steps = schedule.paths[way]
+        if way in prefetch.convoy:
+            steps = _in_convoy(steps[0], self._aboard[prefetch.convoy[way]], self._assignment.mesh)
         return changed(
             end,
-            steps=_repeated(schedule.paths[way], *schedule.runs(way)),
+            steps=_repeated(steps, *schedule.runs(way)),
             hold=schedule.hold(way),
             background_step=prefetch.background.get(way),
             needed_by=prefetch.needed_by[way].name if way in prefetch.needed_by else "",
@@ -154,6 +161,17 @@ class _Writer:
         frees = leg.frees_original and value not in schedule.dropped
         kind = "gathered_bytes" if value in graph.weights else "activation_bytes"
         return Memory(**{kind: after - frees * before})
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_convoy(step: Step, aboard: int, mesh: Mesh) -> tuple[Step, ...]:
+    """The weights of a convoy share one latency each way."""
+    there_s, back_s = (
+        collective_rate(mesh, kind, step.axes).latency_s * (1 - 1 / aboard)
+        for kind in (step.kind, BACKWARD[step.kind])
+    )
+    backward_s = step.backward_s and step.backward_s - back_s
+    return (replace(step, forward_s=step.forward_s - there_s, backward_s=backward_s),)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """Folds a graph: ops in the same place of repeated blocks are one node, and take one strategy."""
 
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
@@ -94,6 +95,20 @@ class Folded:
 
     def tally(self, members: Iterable[Op | Way]) -> Tally:
         return Tally(*map(sum, zip(*map(self._tally, members), strict=True)))
+
+    def aboard(self, ways: list[Way]) -> int:
+        """The most weights that could travel in one convoy with any of these."""
+        graph = self.form.graph
+        if carried(ways[0]) not in graph.weights or not self.tally(ways).in_background:
+            return 1
+        places = (way.op if isinstance(way, Use) else graph.producer[way] for way in ways)
+        return max(self._weights_used[self._windows.get(op, 0)] for op in places)
+
+    @functools.cached_property
+    def _weights_used(self) -> Counter[int]:
+        weights = self.form.graph.weights
+        users = (op for op in self._order if weights.isdisjoint(op.outputs))
+        return Counter(self._windows[op] for op in users for x in op.inputs if x in weights)
 
     def _tally(self, member: Op | Way) -> Tally:
         graph = self.form.graph

@@ -35,7 +35,7 @@ class PlannedInput:
 
     The step at `background_step` and its transpose run while other ops compute. If it also runs
     again for backward, `needed_by` names the op whose backward waits for that. Ends with the same
-    `convoy`, other than 0, share one call each way. Each is priced as if it went alone.
+    `convoy`, other than 0, share one call each way, and so its latency.
     """
 
     op: str

@@ -17,7 +17,7 @@ from planner.plan import Program
 from planner.schedule import Schedule, Way, carried, running_order, saves_own_work
 from planner.windows import windows
 
-_SMALL_BYTES = 4 * 2**20  # copying a larger weight out of a convoy costs more than a call does
+SMALL_BYTES = 4 * 2**20  # copying a larger weight out of a convoy costs more than a call does
 _CONVOY_BYTES = 32 * 2**20
 
 
@@ -85,7 +85,7 @@ class Prefetch:
         filling: dict[Hashable, tuple[list[Way], int]] = {}
         for way in (x for tasks in self.ahead.values() for x in tasks if not isinstance(x, Op)):
             step, *others = schedule.paths[way]
-            if not others and step.kind == ALL_GATHER and step.bytes <= _SMALL_BYTES:
+            if not others and step.kind == ALL_GATHER and step.bytes <= SMALL_BYTES:
                 again = self.window[self.needed_by[way]] if way in self.needed_by else None
                 when = self.window[self._place(way)], again, schedule.hold(way)
                 key = when, step.axes, carried(way).dtype, step.widens, step.backward_s is None

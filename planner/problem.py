@@ -209,7 +209,7 @@ class Statement:
             first, sources = (start, made) if end is None or shared is None else (shared, layouts)
             second, targets = (end[0], wanted[end]) if end else (len(self._sizes) - 1, layouts)
             routes = setting.routes(value, needs[0].leg, self.mesh, ends)
-            measures, times_s = move_measures(routes, sources, targets)
+            measures, times_s = move_measures(routes, sources, targets, self.folded.aboard(ways))
             is_barred = times_s > 0 if setting.stays_put(value) else times_s == np.inf
             hauls = self._hauls(wire, needs, ways)
             self.links.append(

@@ -25,6 +25,7 @@ from costmodel.routes import Routes
 from planner.folding import Fate, Need, Tally
 from planner.kinds import INPUT
 from planner.plan import ACCUMULATED, AGAIN, KEPT
+from planner.prefetch import SMALL_BYTES
 from planner.pricing import Role, price
 from planner.strategies import Strategy
 
@@ -147,14 +148,20 @@ def op_tariff(
 
 @functools.lru_cache(maxsize=1024)
 def move_measures(
-    routes: Routes, sources: tuple[Layout, ...], targets: tuple[Layout, ...]
+    routes: Routes, sources: tuple[Layout, ...], targets: tuple[Layout, ...], aboard: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The measures of each pair of layouts, one row a measure; and the pairs' whole times."""
+    """The measures of each pair of layouts, one row a measure; and the pairs' whole times.
+
+    A small gather may share its latency with a convoy of up to `aboard`.
+    """
     times_s, forward_s = routes.times_s(sources, targets), routes.forward_s(sources, targets)
     before, after = routes.local_bytes(sources)[:, None], routes.local_bytes(targets)
     moves = (times_s > 0) & (times_s < np.inf)
     grows = moves & (after > before)
     backward_s = np.where(moves, times_s - forward_s, 0.0)
+    if aboard > 1:
+        shared_s = routes.gather_latencies_s(sources, targets, SMALL_BYTES) * (1 - 1 / aboard)
+        forward_s, backward_s = forward_s - shared_s[0], backward_s - shared_s[1]
     sizes = before * moves, after * moves, before * grows, after * grows
     measures = np.array([forward_s, backward_s, *sizes, grows, moves & ~grows])
     return measures.reshape(len(_MEASURES), -1), times_s

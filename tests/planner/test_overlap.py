@@ -9,6 +9,7 @@ from one_process import Net
 from torch import nn
 
 import shardwright
+from costmodel.cluster import every_collective
 from costmodel.cluster_file import load_cluster
 from costmodel.mesh import Mesh
 from planner.assemble import assemble, paths
@@ -96,3 +97,17 @@ def test_three_blocks_with_copies_of_the_middle_one_have_the_peak_of_all(case, r
     copies = {op: 22 for op in setting.graph.ops if op.module.startswith("blocks.1")}
     whole = peaks(*styled(graph_of(24, rows), *case))
     assert peaks(setting, *chosen, copies).highest.total_bytes == whole.highest.total_bytes
+
+
+def test_a_step_pays_a_latency_for_each_call_and_not_for_each_weight_of_a_convoy():
+    with torch.device("meta"):
+        blocks = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)) for _ in range(4)))
+        model, x = Net(lambda net, x: net.blocks(x).sum(), blocks=blocks), torch.empty(4, 8)
+    cluster = load_cluster("2xcpu")
+    slow = dataclasses.replace(cluster.intra_node, overhead_s=every_collective(10.0))
+    plan = shardwright.plan(
+        model, x, cluster=dataclasses.replace(cluster, intra_node=slow), mode="fsdp"
+    )
+    calls = sum(plan.summary()["collectives"].values())
+    assert calls < len(plan.program.collectives())
+    assert plan.step_time_s == pytest.approx(10.0 * calls, rel=1e-3)

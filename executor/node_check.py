@@ -7,6 +7,7 @@ from collections import Counter
 
 import torch
 
+from costmodel.cluster import CALIBRATED
 from costmodel.errors import ShardwrightError
 from costmodel.units import format_bytes
 from executor import ranks
@@ -41,7 +42,10 @@ def check_hardware(plan: Plan) -> None:
             f"rank {memories.index(min(memories))} has {format_bytes(min(memories))}. Plan again "
             "for this hardware."
         )
-    if plan.cluster.device.flops_per_s != local_cluster().device.flops_per_s:
+    # A calibrated file has its own rates, under the name of the device that it was measured on.
+    with warnings.catch_warnings(action="ignore" if plan.cluster.basis == CALIBRATED else None):
+        planned, here = plan.cluster.device, local_cluster().device
+    if planned.name != here.name and planned.flops_per_s != here.flops_per_s:
         warnings.warn(
             f"the plan is for {plan.cluster.name}, and rank 0 has a {names[0]}. Its times don't "
             "hold here, and another plan may be faster.",

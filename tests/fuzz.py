@@ -19,7 +19,7 @@ from planner import search
 from planner.capture import variants
 
 
-def assert_plans_match_one_process(program, seeds, symbolic):
+def assert_plans_match_one_process(program, seeds, symbolic, stages):
     """Call it on every rank. Without `symbolic`, the second shape gets a plain, faster export."""
     expected, captured, capture = program.outcomes(), {}, variants.Variants.at
 
@@ -38,38 +38,40 @@ def assert_plans_match_one_process(program, seeds, symbolic):
         warnings.filterwarnings("ignore", ".*gradient")  # some weights get none
         for seed in seeds:
             try:
-                _assert_plan_matches(program, seed, expected)
+                _assert_plan_matches(program, seed, expected, stages)
             except Exception as error:
                 error.add_note(f"with the plan of seed {seed}, for\n{program.source}")
                 raise
 
 
-def _assert_plan_matches(program, seed, expected):
+def _assert_plan_matches(program, seed, expected, stages):
     options = {"cluster": cluster(), "mode": "random", "seed": seed, "alltoall": seed % 4 != 3}
-    parallel = shardwright.parallelize(program.model(), program.batches[0], **options)
+    parallel = shardwright.parallelize(program.model(), program.batches[0], stages=stages, **options)
     for batch, outcome in zip(program.batches, expected, strict=True):
         found = {"loss": parallel.forward_backward(tuple(tensor.clone() for tensor in batch))}
         found |= {"gradients": full_gradients(parallel), "state": parallel.full_state_dict()}
         assert_close(found, outcome)
 
 
-def check_graph(pool, seed, plans):
+def check_graph(pool, seed, plans, stages=None):
     seeds = range(seed * plans, (seed + 1) * plans)
-    pool.run(assert_plans_match_one_process, random_program(seed), seeds, seed % 4 == 0)
+    pool.run(assert_plans_match_one_process, random_program(seed), seeds, seed % 4 == 0, stages)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"ranks": 4, "first": 0, "graphs": 100, "plans": 10}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--stages", type=int, help="by default, some plans draw stages")
     args = parser.parse_args()
     pool, failures = RankPool(args.ranks), 0
     for seed in range(args.first, args.first + args.graphs):
         try:
-            check_graph(pool, seed, args.plans)
+            check_graph(pool, seed, args.plans, args.stages)
             print(f"graph {seed}: {args.plans} plans agree", flush=True)
         except AssertionError as error:
-            if re.search("ShardwrightError: .*overlap", str(error)):  # a write to an unfolded view
+            # A write to an unfolded view, or fewer ops than stages.
+            if re.search("ShardwrightError: .*(overlap|too short)", str(error)):
                 print(f"graph {seed}: refused", flush=True)
                 continue
             failures += 1

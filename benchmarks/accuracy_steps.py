@@ -78,9 +78,18 @@ class Run(NamedTuple):
         if rest:
             raise Inexpressible("global_batch is not a whole number of equal micro-batches")
         run = Run(
-            *(row.text("model", ""), row.text("framework", ""), _sizes(row), precision, batch),
-            *(row.text("gpu"), row.number("network_gbit_per_gpu", 0.0), (data, fsdp, tensor)),
-            *(stages, count, recompute, row.number("step_time_s")),
+            row.text("model", ""),
+            row.text("framework", ""),
+            _sizes(row),
+            precision,
+            batch,
+            row.text("gpu"),
+            row.number("network_gbit_per_gpu", 0.0),
+            (data, fsdp, tensor),
+            stages,
+            count,
+            recompute,
+            row.number("step_time_s"),
         )
         run.cluster(FIGURES)  # an unknown GPU shows now
         return run

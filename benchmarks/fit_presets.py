@@ -117,7 +117,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--held-out", action="store_true", help="also fit without each group")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 8))
-    arguments, runs = parser.parse_args(), []
+    arguments = parser.parse_args()
+    runs: list[Run] = []
     try:
         path = arguments.folder / "collectives.csv"
         calls = expressed(read_rows(path), Call.of)[0]

@@ -121,13 +121,13 @@ def _route(kind: str, devices: int, nodes: int, is_gloo: bool) -> _Route:
     passed_on, outer_hops = (devices - 1) / devices, nodes - 1
     inside_share = passed_on if per_node > 1 else 0.0
     if is_gloo:  # it has one ring, which knows nothing of nodes, and scatters by an all-reduce
-        ring = devices - nodes, outer_hops, inside_share, passed_on * crosses
+        ring = _Route(devices - nodes, outer_hops, inside_share, passed_on * crosses)
         passes = 1 if kind == ALL_GATHER else 2
     elif kind == ALL_REDUCE:  # NCCL sums inside each node, and then up and down a tree of nodes
         crossing = (nodes - 1) / nodes / per_node
-        ring = per_node - 1, math.log2(nodes), (per_node - 1) / per_node, crossing
+        ring = _Route(per_node - 1, math.log2(nodes), (per_node - 1) / per_node, crossing)
         passes = 2
     else:  # its rings leave a node by each of the group's network links
-        ring = devices - nodes, outer_hops, inside_share, passed_on * crosses / per_node
+        ring = _Route(devices - nodes, outer_hops, inside_share, passed_on * crosses / per_node)
         passes = 1
-    return _Route(*(passes * part for part in ring), own_share=1 / devices)
+    return _Route(*(passes * part for part in ring))._replace(own_share=1 / devices)

@@ -43,8 +43,8 @@ def all_to_all(
     """With so many rows for each device of the group, and from each. Any count may be 0."""
     result = rows.new_empty((sum(received), *rows.shape[1:]))
     size = math.prod(rows.shape[1:]) * rows.itemsize
-    sizes = ([count * size for count in counts] for counts in (received, sent))
-    dist.all_to_all_single(_bytes(result), _bytes(rows), *sizes, group=grid.group(axes))
+    arriving, leaving = ([count * size for count in counts] for counts in (received, sent))
+    dist.all_to_all_single(_bytes(result), _bytes(rows), arriving, leaving, group=grid.group(axes))
     return result
 
 

@@ -91,7 +91,8 @@ class Sharing:
 
     def spread(self, sinks: Mapping[Op, torch.Tensor]) -> dict[Op, torch.Tensor]:
         """Every stage's sinks, from this stage's. They go in one call for each stage."""
-        grid, found = self._grid, {}
+        grid = self._grid
+        found: dict[Op, torch.Tensor] = {}
         for stage, ops in self._sinks.items():
             values = (op.inputs[0] for op in ops)
             message = Message(dict(enumerate(Kind(x.shape, x.dtype) for x in values)), grid.device)

@@ -14,9 +14,9 @@ from planner.words import axes_text, counted
 
 
 class Spread(NamedTuple):
-    """How one layer's `count` experts lie on a mesh."""
+    """How one layer's experts lie on a mesh."""
 
-    count: int
+    experts: int
     mesh: Shape
     outers: tuple[int, ...]  # for each axis, the sub-dimension that it splits, or 0
     sending_axes: Axes  # along which the op itself sends tokens
@@ -36,8 +36,10 @@ class Spread(NamedTuple):
         shards = [(self.outers[at], self.mesh[at], coordinates[at]) for at in self.axes]
         return [
             expert
-            for expert in range(self.count)
-            if all(expert // chunk_size(self.count, outer * n) % n == at for outer, n, at in shards)
+            for expert in range(self.experts)
+            if all(
+                expert // chunk_size(self.experts, outer * n) % n == at for outer, n, at in shards
+            )
         ]
 
 
@@ -98,10 +100,12 @@ def expert_lines(plan: Plan) -> Iterator[str]:
 def placement_text(spread: Spread, ops: list[PlannedOp]) -> str:
     cut = f", each cut into {spread.hidden_parts} by its hidden units" * (spread.hidden_parts > 1)
     if spread.parts == 1:
-        return f"every device runs all {counted(spread.count, 'expert')}{cut}."
-    most = chunk_size(spread.count, spread.parts)
-    each = f"up to {most}" if spread.count % spread.parts else most
-    text = f"{spread.count} experts are split on {axes_text(spread.axes)}, {each} to a device{cut}."
+        return f"every device runs all {counted(spread.experts, 'expert')}{cut}."
+    most = chunk_size(spread.experts, spread.parts)
+    each = f"up to {most}" if spread.experts % spread.parts else most
+    text = (
+        f"{spread.experts} experts are split on {axes_text(spread.axes)}, {each} to a device{cut}."
+    )
     if spread.is_padded:
         return f"{text} Each is padded to the model's capacity, so the router changes no figure."
     if not spread.sending_axes:

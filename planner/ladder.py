@@ -97,7 +97,8 @@ class Ladder:
         for at, refund in enumerate(self.refunds):
             own = sorted(ranks[refund.group])
             rungs += [self.landings[at] + rank + 1 for rank in own]
-            sizes += np.linspace(*self.refunded_bytes[at : at + 2], len(own) + 1)[1:].tolist()
+            low, high = self.refunded_bytes[at : at + 2]
+            sizes += np.linspace(low, high, len(own) + 1)[1:].tolist()
         return rungs, sizes
 
     def _rank(self, member: _Member, copy: int) -> int:
@@ -143,8 +144,8 @@ class Ladder:
             producer = graph.producer[value]
             like, copy = value, twins[way.op].copy if isinstance(way, Use) else 0
             if producer in twins:
-                twin, copy = twins[producer]
-                like = twin.outputs[producer.outputs.index(value)]
+                maker, copy = twins[producer]
+                like = maker.outputs[producer.outputs.index(value)]
             key = Use(twins[way.op].op, way.position) if isinstance(way, Use) else like
             before, after = (
                 value.local_bytes(layout, assignment.mesh.shape)

@@ -157,7 +157,7 @@ class Subdimensions:
                 for near, at in (made, *graph.uses[op.output]):
                     rows = Placement((near.inputs + near.outputs)[at].rank - 2)
                     if found := _split_at(factors_of(near), at, rows, True):
-                        seeds.append((near, *found[0]))
+                        seeds += [(near, option) for option in found[0]]
         return spread(graph, seeds)
 
     @functools.cached_property

@@ -46,7 +46,9 @@ def assert_plans_match_one_process(program, seeds, symbolic, stages):
 
 def _assert_plan_matches(program, seed, expected, stages):
     options = {"cluster": cluster(), "mode": "random", "seed": seed, "alltoall": seed % 4 != 3}
-    parallel = shardwright.parallelize(program.model(), program.batches[0], stages=stages, **options)
+    parallel = shardwright.parallelize(
+        program.model(), program.batches[0], stages=stages, **options
+    )
     for batch, outcome in zip(program.batches, expected, strict=True):
         found = {"loss": parallel.forward_backward(tuple(tensor.clone() for tensor in batch))}
         found |= {"gradients": full_gradients(parallel), "state": parallel.full_state_dict()}

@@ -100,10 +100,10 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (rows, stack), runs, transposed = ctx.saved_tensors, ctx.runs, ctx.transposed
-        pair = (gradient, rows) if transposed else (rows, gradient)
+        left, right = (gradient, rows) if transposed else (rows, gradient)
         return (
             None if stack is None else _times(gradient, stack, runs, not transposed),
-            None if rows is None else _outer_sums(*pair, runs),
+            None if rows is None else _outer_sums(left, right, runs),
             None,
             None,
         )

@@ -25,7 +25,7 @@ def from_nccl_tests(paths: Sequence[Path], base: str | None) -> Findings:
         raise ShardwrightError(
             f"--cluster {base} has CPU ranks, and nccl-tests times GPUs. Name the GPUs' cluster."
         )
-    assumed = given and Group(given.nodes, given.devices_per_node)
+    assumed = Group(given.nodes, given.devices_per_node) if given else None
     tests = [test for path in paths for test in read_tests(path, assumed)]
     cluster, timings = given or _tested(tests), [x for test in tests for x in test.timings]
     links = {timing.group.link for timing in timings}

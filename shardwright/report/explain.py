@@ -91,9 +91,9 @@ def _plan(plan: Plan, outline: Outline) -> Iterator[str]:
         yield from ("", *schedule_lines(program))
     if lines := list(expert_lines(plan)):
         yield from ("", "Experts", *(f"  {line}" for line in lines))
-        for found in overview.expert_maps(outline):
-            yield f"  {found.layers}"
-            homes = [(f"    {experts}", devices) for experts, devices in found.homes]
+        for placed in overview.expert_maps(outline):
+            yield f"  {placed.layers}"
+            homes = [(f"    {experts}", devices) for experts, devices in placed.homes]
             yield from table(homes[:_MOST_HOMES])
             yield from [f"    and {len(homes) - _MOST_HOMES} more"] * (len(homes) > _MOST_HOMES)
     yield ""

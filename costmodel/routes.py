@@ -117,9 +117,7 @@ class Routes:
         is_one = (kinds == _KINDS.index(ALL_GATHER)) & (self._following[pairs] == pairs[1])
         is_one &= self._bytes[pairs[1]] <= most_bytes
         forward_s, both_s = (
-            np.where(
-                is_one, _rate_table(self._mesh, backward, self._cargo.widens)[0, kinds, bits], 0
-            )
+            np.where(is_one, _rate_table(self._mesh, backward)[0, kinds, bits], 0)
             for backward in (False, self._cargo.backward)
         )
         return np.array([forward_s, both_s - forward_s])

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
+from executor.outcomes import ROOT
+
 PYTHON = [sys.executable, "-m"]
 _MARK = "SHARDWRIGHT_TRIAL"
 

@@ -12,7 +12,8 @@ from pathlib import Path
 from benchmarks.coverage_models import ARCHITECTURES
 from benchmarks.coverage_trials import FAIL, PASS, RANKS, REFUSED, Trial, planned, verified
 from executor import ranks
-from executor.launch import RunFailed, launch
+from executor.launch import launch
+from executor.outcomes import RunFailed
 from shardwright.messages import say
 
 

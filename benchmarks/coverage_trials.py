@@ -10,7 +10,7 @@ from pathlib import Path
 
 import shardwright
 from benchmarks.coverage_models import small_job
-from executor.launch import describe_exception
+from executor.outcomes import describe_exception
 from planner.plan import Plan
 from shardwright.verify import verify
 

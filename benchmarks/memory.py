@@ -43,10 +43,8 @@ def job_for(name: str, rows: int, seq: int | None, device: str) -> shardwright.J
     """A small model of a listed type, or any model's own config with random weights."""
     if name in ARCHITECTURES:
         sizes, default = ARCHITECTURES[name]
-        config, seq = (
-            hf_files.import_transformers().AutoConfig.for_model(name, **sizes),
-            seq or default,
-        )
+        config = hf_files.import_transformers().AutoConfig.for_model(name, **sizes)
+        seq = seq or default
     else:
         config = hf_files.load_config(name, {}, trust_remote_code=False)
     return hf.job_from_config(config, batch=rows, seq=seq, device=device)

@@ -15,7 +15,7 @@ from benchmarks.memory import TOLERANCE, job_for
 from costmodel.layout import Layout, local_shape
 from costmodel.units import format_bytes
 from executor.grid import Grid
-from executor.runner import step_of
+from executor.runner import work_of
 from planner.adapt import as_planned
 from planner.capture.batch import read_batch
 from planner.capture.export import Purpose, Subject
@@ -40,7 +40,7 @@ def fake_peak(graph: Graph, plan: Plan, stage: int) -> int:
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=devices)
     grid = Grid(program.mesh, torch.device("cpu"), stages=stages)
     homes = {op.key: program.by_name[op.name].stages or (0,) for op in graph.of_kind(PARAMETER)}
-    step = step_of(plan, graph, program, grid, homes)
+    step = work_of(plan, graph, program, grid, homes)
     sources = [op for op in graph.ops if op.kind in SOURCES]
     here = [op for op in sources if stage in (program.by_name[op.name].stages or (0,))]
 

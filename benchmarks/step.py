@@ -4,7 +4,6 @@ import argparse
 import functools
 import statistics
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from benchmarks.step_models import MODELS
 from benchmarks.step_rivals import RIVALS, Step, ours, with_local_statistics, with_plain_batch_norm
 from executor import ranks
+from executor.calibration.clock import now_s, together_s
 from executor.launch import launch
 from shardwright.messages import say
 
@@ -45,21 +45,13 @@ def timed(steps: Mapping[str, Step], rounds: int, device: torch.device) -> dict[
     order = list(enumerate(steps.values()))
     for row in times_s:
         for column, step in order:
-            dist.barrier()
-            _synchronise(device)
-            started = time.perf_counter()
+            started_s = together_s(device)
             step()
-            _synchronise(device)
-            row[column] = time.perf_counter() - started
+            row[column] = now_s(device) - started_s
         order.reverse()
     slowest = times_s[WARM_UP_STEPS:].to(device)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     return dict(zip(steps, slowest.T.tolist(), strict=True))
-
-
-def _synchronise(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
 
 
 def check_losses(steps: Mapping[str, Step], device: torch.device) -> None:

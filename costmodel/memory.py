@@ -12,6 +12,10 @@ class Optimizer(NamedTuple):
     passes: int  # reads and writes of such a tensor in one step
     temporaries: int  # such tensors that a step makes at once
 
+    def temporaries_of_all(self, device_kind: str) -> int:
+        """How many temporaries every parameter has at the same time."""
+        return self.temporaries * (device_kind == "cuda")
+
     def temporary_bytes(self, device: Device, sizes: Sequence[int]) -> int:
         """On GPUs torch updates all parameters together. Elsewhere it takes one after another,
         and the last temporary of one outlives the first two of the next."""

@@ -17,6 +17,11 @@ class Backlog(NamedTuple):
     messages: int = 1  # that it has sent each way, and that the schedule still has
 
 
+def is_1f1b(stages: int, micro_batches: int) -> bool:
+    """It needs a micro-batch for each stage. With fewer, the schedule is GPipe."""
+    return micro_batches >= stages
+
+
 @dataclass(frozen=True)
 class Pipeline:
     cluster: Cluster
@@ -34,8 +39,7 @@ class Pipeline:
         return replace(self.cluster, nodes=devices // per_node, devices_per_node=per_node)
 
     def backlog(self, stage: int, micro_batches: int) -> Backlog:
-        """Under 1F1B, or under GPipe if there are fewer micro-batches than stages."""
-        if micro_batches >= self.stages:
+        if is_1f1b(self.stages, micro_batches):
             return Backlog(self.stages - stage, 1)
         return Backlog(micro_batches, micro_batches)
 
@@ -75,7 +79,7 @@ def play(
     count, done = len(forward_s), list[list[Pass]]([] for _ in forward_s)
     ends_s: dict[tuple[int, int, bool], float] = {}
     orders = [
-        _order(count - stage if micro_batches >= count else micro_batches, micro_batches)
+        _order(count - stage if is_1f1b(count, micro_batches) else micro_batches, micro_batches)
         for stage in range(count)
     ]
     while any(len(passes) < 2 * micro_batches for passes in done):

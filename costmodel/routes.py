@@ -116,11 +116,11 @@ class Routes:
         kinds, bits = self._map.kinds[pairs], self._map.axes_bits[pairs]
         is_one = (kinds == _KINDS.index(ALL_GATHER)) & (self._following[pairs] == pairs[1])
         is_one &= self._bytes[pairs[1]] <= most_bytes
-        forward_s, both_s = (
+        forward_s, backward_s = (
             np.where(is_one, _rate_table(self._mesh, backward)[0, kinds, bits], 0)
-            for backward in (False, self._cargo.backward)
+            for backward in (False, True)
         )
-        return np.array([forward_s, both_s - forward_s])
+        return np.array([forward_s, backward_s * self._cargo.backward])
 
     def local_bytes(self, layouts: Sequence[Layout]) -> np.ndarray:
         return self._bytes[self._indices(layouts)]

@@ -30,13 +30,6 @@ def all_reduce(tensor: torch.Tensor, grid: Grid, axes: Axes) -> torch.Tensor:
     return total
 
 
-def all_gather(tensor: torch.Tensor, grid: Grid, axes: Axes) -> torch.Tensor:
-    """Every device's tensor, stacked."""
-    stacked = tensor.new_empty((grid.size(axes), *tensor.shape))
-    gather_into(stacked, tensor, group=grid.group(axes))
-    return stacked
-
-
 def all_to_all(
     rows: torch.Tensor, grid: Grid, axes: Axes, sent: list[int], received: list[int]
 ) -> torch.Tensor:
@@ -44,12 +37,14 @@ def all_to_all(
     result = rows.new_empty((sum(received), *rows.shape[1:]))
     size = math.prod(rows.shape[1:]) * rows.itemsize
     arriving, leaving = ([count * size for count in counts] for counts in (received, sent))
-    dist.all_to_all_single(_bytes(result), _bytes(rows), arriving, leaving, group=grid.group(axes))
+    dist.all_to_all_single(
+        as_bytes(result), as_bytes(rows), arriving, leaving, group=grid.group(axes)
+    )
     return result
 
 
 def gather_into(received: torch.Tensor, sent: torch.Tensor, **how: Any) -> Any:
-    return _all_gather(_bytes(received), _bytes(sent), **how)
+    return _all_gather(as_bytes(received), as_bytes(sent), **how)
 
 
 def scatter_into(received: torch.Tensor, sent: torch.Tensor, **how: Any) -> Any:
@@ -68,7 +63,7 @@ def _zero(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return torch.zeros((), dtype=dtype, device=device)
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Backends move any dtype as bytes."""
     dense = tensor.resolve_conj().resolve_neg().contiguous()
     # A tensor of one element counts as contiguous whatever its stride, which `view` would refuse.
@@ -136,7 +131,7 @@ class Move:
         if self.kind == REDUCE_SCATTER:
             return received, scatter_into(received, sent, **how), sent
         assert self.kind == ALL_TO_ALL
-        return received, dist.all_to_all_single(_bytes(received), _bytes(sent), **how), sent
+        return received, dist.all_to_all_single(as_bytes(received), as_bytes(sent), **how), sent
 
     def packed(self, tensor: torch.Tensor) -> torch.Tensor:
         """The blocks to send, padded and stacked. A gather sends all devices the same one."""

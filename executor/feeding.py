@@ -1,6 +1,5 @@
 """Which rows of a batch each rank passes, and the checks that ranks passed what they should."""
 
-import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ from costmodel.layout import Axes, Shape
 from executor import ranks
 from executor.grid import Grid
 from planner.adapt import batch_axes
-from planner.capture.batch import Batch
+from planner.capture.batch import Batch, checksum
 from planner.plan import Program
 
 _CHECKED_STEPS = 3
@@ -28,7 +27,7 @@ class Fed:
 
 class Feeder:
     def __init__(self, example: Batch, program: Program, grid: Grid, local_batches: bool) -> None:
-        self._example, self._grid, self._local = example, grid, local_batches
+        self._example, self._local = example, local_batches
         self._checks_left = _CHECKED_STEPS
         self._example_rows = _with_rows(example)
         rows = example.shapes[min(self._example_rows)][0] if self._example_rows else 1
@@ -58,7 +57,7 @@ class Feeder:
         """The global batch's tensors, where they are known without a gather."""
         tensors: list[torch.Tensor | None] = list(fed.batch.tensors)
         if split := [index for index in needed if index in fed.split]:
-            messages = ranks.tell_all(_checksum(fed.batch.tensors[index] for index in split))
+            messages = ranks.tell_all(checksum(fed.batch.tensors[index] for index in split))
             same = ranks.first_disagreement(messages) is None  # as masks without padding are
             for index in split:
                 tensors[index] = torch.cat([fed.batch.tensors[index]] * self.size) if same else None
@@ -69,7 +68,7 @@ class Feeder:
         sums = [None, None]
         if self._checks_left:
             sums = [
-                _checksum(x for index, x in enumerate(batch.tensors) if (index in split) == own)  # type: ignore[misc]
+                checksum(x for index, x in enumerate(batch.tensors) if (index in split) == own)  # type: ignore[misc]
                 for own in (False, True)
             ]
         everyone = ranks.tell_all([form, *sums, self.rank])
@@ -104,11 +103,3 @@ def _with_rows(batch: Batch) -> frozenset[int]:
     """The tensors whose first dimension is as long as the first tensor's."""
     rows = next((shape[:1] for shape in batch.shapes if shape), None)
     return frozenset(index for index, shape in enumerate(batch.shapes) if shape[:1] == rows)
-
-
-def _checksum(tensors: Iterable[torch.Tensor]) -> str:
-    digest = hashlib.blake2b()
-    for tensor in tensors:
-        flat = tensor.flatten().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        digest.update(flat.view(torch.uint8).numpy().data)
-    return digest.hexdigest()

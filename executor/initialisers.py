@@ -23,8 +23,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from costmodel.errors import ShardwrightError, first_line
 from executor.seeded import seeded
 from planner import torch_internals
-from planner.capture.frozen import Backup
 from planner.capture.slots import Slot
+from planner.capture.updates import Backup
 
 RESETS = ("reset_parameters", "_reset_parameters")
 APPLIED = "_init_weights"  # takes a module, and is called with each one below its owner

@@ -25,11 +25,9 @@ import torch.distributed as dist
 from executor import outcomes
 from executor.joining import LOOPBACK_INTERFACE
 from executor.nodes import Meeting, Nodes, joined
-from executor.outcomes import ROOT, End, RunFailed, describe_exception
+from executor.outcomes import ROOT, End
 from executor.ranks import start
 from executor.signals import STOP_SIGNALS, caught
-
-__all__ = ["ROOT", "RunFailed", "abandon", "describe_exception", "launch", "serve"]
 
 Result = TypeVar("Result")
 

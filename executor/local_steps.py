@@ -10,22 +10,22 @@ from torch import optim
 from torch.distributed.tensor import DTensor
 
 from executor.grid import is_our_mesh
-from planner import torch_internals
+from executor.torch_internals import distributed_like, local_tensor, see_kernel_operands
 
 
 def before_step(optimizer: optim.Optimizer) -> None:
     if not optimizer.defaults.get("differentiable") and not torch.compiler.is_compiling():
-        torch_internals.see_kernel_operands(optimizer, _make_local)
+        see_kernel_operands(optimizer, _make_local)
 
 
 def after_step(optimizer: optim.Optimizer) -> None:
-    torch_internals.see_kernel_operands(optimizer, None)
+    see_kernel_operands(optimizer, None)
     if type(optimizer) is optim.SGD:  # it files its state again, under the tensors in those lists
         for parameter in (p for group in optimizer.param_groups for p in group["params"]):
             if isinstance(parameter, DTensor):
-                filed = optimizer.state.pop(torch_internals.local_part(parameter), {})
+                filed = optimizer.state.pop(local_tensor(parameter), {})
                 for name, local in filed.items():
-                    state = torch_internals.distributed_like(parameter, local)
+                    state = distributed_like(parameter, local)
                     optimizer.state[parameter][name] = state
 
 
@@ -39,4 +39,4 @@ def _make_local(lists: list[list[Any]]) -> None:
             if not (is_alike and is_our_mesh(parameter.device_mesh)):
                 return
     for column in columns:
-        column[:] = [torch_internals.local_part(x) if isinstance(x, DTensor) else x for x in column]
+        column[:] = [local_tensor(x) if isinstance(x, DTensor) else x for x in column]

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from costmodel.layout import Shape
-from executor.collectives import _bytes as as_bytes
+from executor.collectives import as_bytes
 from executor.grid import Grid, Stages
 
 Tensors = dict[int, torch.Tensor]  # by position in the message

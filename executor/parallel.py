@@ -11,7 +11,7 @@ from torch import nn
 
 from costmodel.errors import ShardwrightError
 from executor import checkpoints, ranks
-from executor.gradients import clip_by_norm
+from executor.clipping import clip_by_norm
 from executor.runner import Runner
 from planner.capture.batch import as_arguments, split_target
 from planner.capture.export import Purpose

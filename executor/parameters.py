@@ -17,6 +17,7 @@ from executor.collectives import local_part, whole
 from executor.grid import Grid, Stages
 from executor.messages import broadcast
 from executor.startup import Part, Startup, box_of
+from executor.torch_internals import distributed_like, local_tensor
 from executor.weight_files import Box
 from planner import torch_internals
 from planner.capture.slots import Slot, tensor_slots
@@ -46,9 +47,7 @@ class Stored:
 
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
         """This rank's part of the parameter or its gradient, sharing its memory."""
-        return (
-            torch_internals.local_part(tensor) if isinstance(tensor, DTensor) else tensor
-        ).detach()
+        return (local_tensor(tensor) if isinstance(tensor, DTensor) else tensor).detach()
 
     @functools.cached_property
     def box(self) -> Box:
@@ -75,7 +74,7 @@ class Stored:
         if isinstance(parameter, DTensor):
             local = local.to_dense().contiguous()  # a fused optimizer takes that for granted
             if parameter.grad is None:
-                parameter.grad = torch_internals.distributed_like(parameter, local)
+                parameter.grad = distributed_like(parameter, local)
             else:
                 self.local(parameter.grad).add_(local)
         elif parameter.grad is None:

@@ -27,7 +27,7 @@ from planner.graph import Graph, Op
 from planner.plan import Plan, Program
 
 Sinks = Mapping[Op, torch.Tensor]
-Step = Callable[[Fetch, int, int], Results]  # it takes the seed and the step's number too
+Work = Callable[[Fetch, int, int], Results]  # it takes the seed and the step's number too
 
 _MOST_PROGRAMS = 64  # for batches of different shapes
 
@@ -43,7 +43,7 @@ class Runner:
     steps: int = 0
     compiles: bool = False
     last_graph: Graph | None = None
-    _steps: dict[Graph, Step] = dataclasses.field(default_factory=dict)
+    _steps: dict[Graph, Work] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._frozen = {name: not x.parameter.requires_grad for name, x in self.stored.items()}
@@ -72,13 +72,13 @@ class Runner:
         self.steps += purpose is Purpose.TRAIN
         return _output(results.sinks, sized.trace) if purpose is Purpose.PREDICT else results.loss
 
-    def _step_for(self, whole: Graph, fed: Fed) -> Step:
+    def _step_for(self, whole: Graph, fed: Fed) -> Work:
         step = self._steps.pop(whole, None)
         if step is None:
             graph = as_planned(self.plan, whole)
             program = adapt(self.plan, graph, self.feeder.axes, fed.split)
             homes = {name: stored.stages for name, stored in self.stored.items()}
-            step = step_of(self.plan, graph, program, self.grid, homes, self.compiles)
+            step = work_of(self.plan, graph, program, self.grid, homes, self.compiles)
         if len(self._steps) == _MOST_PROGRAMS:
             del self._steps[next(iter(self._steps))]  # the least recently used
         self._steps[whole] = step
@@ -133,14 +133,14 @@ class Runner:
             update.apply()
 
 
-def step_of(
+def work_of(
     plan: Plan,
     graph: Graph,
     program: Program,
     grid: Grid,
     homes: Mapping[str, Stages],
     compiles: bool = False,
-) -> Step:
+) -> Work:
     """This rank's device work. `homes` has the stages that hold each parameter."""
     if grid.stages > 1:
         from executor.pipeline import Pipeline  # its imports are slow

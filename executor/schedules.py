@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 from torch.distributed.pipelining.stage import _PipelineStageBase
 
+from costmodel.pipeline import is_1f1b
 from executor.grid import Grid
 
 Buffers = list[torch.Tensor]
@@ -46,7 +47,7 @@ def run_schedule(work: Work, grid: Grid, micro_batches: int) -> None:
 @functools.cache
 def _schedule(grid: Grid, micro_batches: int) -> tuple["_Stage", Schedule1F1B | ScheduleGPipe]:
     stage = _Stage(grid)
-    kind = ScheduleGPipe if micro_batches < grid.stages else Schedule1F1B
+    kind = Schedule1F1B if is_1f1b(grid.stages, micro_batches) else ScheduleGPipe
     # The loss is in the last stage's graph, already divided among the micro-batches.
     return stage, kind(stage, micro_batches, loss_fn=lambda _, target: target, scale_grads=False)
 

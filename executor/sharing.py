@@ -14,7 +14,7 @@ from executor.lowering import Fetch
 from executor.messages import Kind, Message, broadcast
 from planner import kinds
 from planner.graph import Graph, Op
-from planner.placement import Placement
+from planner.placement import StagesOf
 from planner.plan import Program
 from planner.pricing import lookups
 
@@ -33,7 +33,7 @@ class Sharing:
         self,
         graph: Graph,
         program: Program,
-        placement: Placement,
+        placement: StagesOf,
         grid: Grid,
         homes: Mapping[str, Stages],
     ) -> None:

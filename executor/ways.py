@@ -49,7 +49,7 @@ class MicroBatches:
         return self.index + 1 == self.count
 
 
-class Leg(Protocol):
+class Hop(Protocol):
     """One step, to run at once or to start in the background."""
 
     def __call__(self, tensor: torch.Tensor, /) -> torch.Tensor: ...
@@ -79,8 +79,8 @@ class Mover:
             Move(step.kind, step.axes, value.shape, before, step.layout, grid)
             for before, step in zip(layouts, steps, strict=False)
         ]
-        there: list[Leg] = list(moves)
-        back: list[Leg] = [move.transposed() for move in reversed(moves)]
+        there: list[Hop] = list(moves)
+        back: list[Hop] = [move.transposed() for move in reversed(moves)]
         if convoys:  # the way has one step
             there, back = [Seat(moves[0], convoys[0])], [Seat(moves[0].transposed(), convoys[1])]
         transposes = [
@@ -188,7 +188,7 @@ class _Node(torch.autograd.Function):
 class _Widened:
     """A move that sums in float32."""
 
-    move: Leg
+    move: Hop
 
     def __call__(self, gradient: torch.Tensor) -> torch.Tensor:
         return self.move(gradient.float()).to(gradient.dtype)
@@ -200,7 +200,7 @@ class _Widened:
 
 @dataclass(frozen=True)
 class _Chain:
-    moves: Sequence[Leg]
+    moves: Sequence[Hop]
     background: int
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from planner.blocks import repeated_blocks
 from planner.graph import Graph, Op, Value, map_leaves
-from planner.kinds import INPUT, SOURCES
+from planner.kinds import FOR_MICRO_BATCHES, INPUT, SOURCES
 from planner.pins import Demands
 from planner.plan import whole_name
 
@@ -62,7 +62,7 @@ class Abridged:
 
 
 def _is_for_rows(op: Op) -> bool:
-    return op.name.startswith(":micro.")
+    return op.name.startswith(FOR_MICRO_BATCHES)
 
 
 def abridge(graph: Graph, demands: Demands) -> Abridged:

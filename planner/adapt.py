@@ -12,13 +12,13 @@ from costmodel.mesh import Mesh
 from planner import kinds
 from planner.advice import some
 from planner.assemble import assemble, is_major
-from planner.graph import Graph, Op, Use, Value
+from planner.graph import Graph, Op, Value
 from planner.host import with_host_ops
 from planner.micro_batches import RowsInteract, split_rows
 from planner.plan import ACCUMULATED, Plan, PlannedOp, Program, whole_name
 from planner.rules import factors_of
 from planner.savings import can_recompute
-from planner.schedule import Way, carried
+from planner.schedule import carried, ways_of
 from planner.setting import Assignment, Setting
 from planner.strategies import WHOLE, Option, Strategy, placements, strategies, strategy_with
 from planner.subdimensions import batch_rows
@@ -148,8 +148,7 @@ def _copy_savings(graph: Graph, program: Program, assignment: Assignment) -> Non
         if planned := program.by_name.get(op.name):
             if planned.recomputed and can_recompute(op):
                 assignment.recomputed.add(op)
-            ways: list[Way] = [*(Use(op, at) for at in range(len(op.inputs))), *op.outputs]
-            for way, end in zip(ways, planned.ends, strict=False):
+            for way, end in zip(ways_of(op), planned.ends, strict=False):
                 if end.hold != ACCUMULATED or carried(way) in graph.weights:
                     assignment.holds[way] = end.hold
 

@@ -50,10 +50,7 @@ class _Side(NamedTuple):
 
     layout: Layout
     steps: tuple[Step, ...]
-    leg: Leg
-    is_stuck: bool
-    habits: tuple[_Habit, _Habit]
-    frees_original: bool
+    conduct: _Conduct
 
 
 # A side in short: its layout, its steps and the number of its conduct.
@@ -83,7 +80,7 @@ class _Savings:
         return Retention(self._graph, self.schedule.repeated)
 
     def side(self, brief: _Brief) -> _Side:
-        return _Side(brief[0], brief[1], *self._conducts[brief[2]])
+        return _Side(brief[0], brief[1], self._conducts[brief[2]])
 
     def conduct(self, way: Way, value: Value, start: Op | Value) -> int:
         """The number of the conduct of a way that carries `value` on from `start`."""
@@ -221,7 +218,7 @@ def _ranked(
         grows = values[at].local_bytes(target, mesh.shape) > values[at].local_bytes(
             source, mesh.shape
         )
-        return source, target, side.habits[grows]
+        return source, target, side.conduct.habits[grows]
 
     def path(at: int, source: Layout, target: Layout, habit: _Habit) -> list[Step]:
         return [
@@ -235,12 +232,14 @@ def _ranked(
         held = [_layouts(item)[at] for item in found]
         if side is None or set(held) <= {side.layout}:
             continue
-        routes[at] = setting.routes(values[at], side.leg, mesh, frozenset([side.layout, *held]))
+        routes[at] = setting.routes(
+            values[at], side.conduct.leg, mesh, frozenset([side.layout, *held])
+        )
         distinct, moving_s = list(dict.fromkeys(held)), {}
         ends = ([side.layout], distinct) if at < count else (distinct, [side.layout])
         for layout, once_s in zip(distinct, routes[at].times_s(*ends).flat, strict=True):
             source, target, habit = move(at, side, layout)
-            if side.is_stuck and once_s:
+            if side.conduct.is_stuck and once_s:
                 moving_s[layout] = float("inf")
             elif habit.forward_runs == habit.backward_runs or once_s == float("inf"):
                 moving_s[layout] = once_s * habit.forward_runs
@@ -257,11 +256,11 @@ def _ranked(
                 source, target, habit = move(at, side, layout)
                 is_todays = layout == _layouts(chosen)[at]
                 steps += side.steps if is_todays else path(at, source, target, habit)
-                if side.leg.keeps_copy and not habit.is_dropped:
+                if side.conduct.leg.keeps_copy and not habit.is_dropped:
                     before, after = (
                         values[at].local_bytes(end, mesh.shape) for end in (source, target)
                     )
-                    memory_bytes += after - side.frees_original * before
+                    memory_bytes += after - side.conduct.frees_original * before
         return Candidate(
             setting.parts.labels(op, item.options, mesh.shape),
             item.inputs,

@@ -14,7 +14,7 @@ from costmodel.mesh import Mesh
 from costmodel.redistribution import BACKWARD, Step
 from planner.buckets import reductions
 from planner.graph import Graph, Op, Use, Value
-from planner.plan import Peaks, PlannedInput, PlannedOp, PlannedOutput, Program
+from planner.plan import Peaks, PlannedInput, PlannedOp, PlannedOutput, Program, SameEnd
 from planner.prefetch import Prefetch, overlaps
 from planner.pricing import price
 from planner.rules import factors_of
@@ -22,7 +22,6 @@ from planner.schedule import Schedule, Way, carried, operands
 from planner.setting import Assignment, Setting
 
 _Record = TypeVar("_Record")
-_End = TypeVar("_End", PlannedInput, PlannedOutput)
 
 
 def paths(setting: Setting, assignment: Assignment) -> dict[Way, tuple[Step, ...]]:
@@ -98,7 +97,7 @@ class _Writer:
             memory = sum(filter(None, map(self._copy, ways)), memory)
         window = self._prefetch.window.get(op, 0)
         own = {"name": op.name, "source": op.source, "window": window, "memory": memory}
-        return changed(like, inputs=inputs, outputs=outputs, **own)
+        return replaced(like, inputs=inputs, outputs=outputs, **own)
 
     def _own_part(self, op: Op) -> PlannedOp:
         setting, schedule, mesh = self._setting, self._schedule, self._assignment.mesh
@@ -132,14 +131,14 @@ class _Writer:
         producer = self._graph.producer[value]
         return PlannedInput(producer.name, producer.outputs.index(value), layout, ())
 
-    def _moved(self, end: _End, way: Way) -> _End:
+    def _moved(self, end: SameEnd, way: Way) -> SameEnd:
         schedule, prefetch = self._schedule, self._prefetch
         if way not in schedule.paths:
             return end
         steps = schedule.paths[way]
         if way in prefetch.convoy:
             steps = _in_convoy(steps[0], self._aboard[prefetch.convoy[way]], self._assignment.mesh)
-        return changed(
+        return replaced(
             end,
             steps=_repeated(steps, *schedule.runs(way)),
             hold=schedule.hold(way),
@@ -179,8 +178,8 @@ def _repeated(steps: tuple[Step, ...], forward: int, backward: int) -> tuple[Ste
     return tuple(replace(step, forward_runs=forward, backward_runs=backward) for step in steps)
 
 
-def changed(record: _Record, **changes: object) -> _Record:
+def replaced(record: _Record, **changes: object) -> _Record:
     """As `dataclasses.replace`, which takes ten times as long on a frozen class."""
-    changed = object.__new__(type(record))
-    vars(changed).update(vars(record), **changes)
-    return changed
+    replaced = object.__new__(type(record))
+    vars(replaced).update(vars(record), **changes)
+    return replaced

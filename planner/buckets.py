@@ -50,13 +50,18 @@ def has_own_gradient(graph: Graph, parameter: Op) -> bool:
     )
 
 
+def tally_count(graph: Graph) -> int:
+    """The numbers that all ranks sum in each step: the loss, and the counts of faults."""
+    return 3 + len(checked_ops(graph))
+
+
 def reductions(
     setting: Setting, assignment: Assignment
 ) -> tuple[tuple[Bucket, ...], Collective | None]:
     """The buckets, and the loss's own all-reduce unless the last bucket can carry the loss."""
     graph, mesh = setting.graph, assignment.mesh
     everywhere = axes_with(replicated(mesh.shape), REPLICATE, mesh.shape)
-    tallies = 3 + len(checked_ops(graph))  # the loss, and the counts of faults
+    tallies = tally_count(graph)
     precise = {torch.float64}
     if all(op.inputs[0].dtype != torch.float64 for op in graph.of_kind(kinds.LOSS)):
         precise.add(torch.float32)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from costmodel.memory import OPTIMIZERS
 from planner.assemble import assemble
 from planner.graph import Graph, Op, Value
+from planner.kinds import FOR_MICRO_BATCHES
 from planner.peak import Play
 from planner.plan import Parts, Program, whole_name
 from planner.schedule import Schedule
@@ -35,8 +36,9 @@ def burdens(
     found = Burdens(*(defaultdict(float) for _ in Burdens._fields))
     turns, names = op_turns(program), _names(graph)
     sums_s = _exposed_sums(program, {op.name: count for op, count in copies.items()})
-    is_foreach = assignment.mesh.cluster.device.kind == "cuda"
-    temporaries = OPTIMIZERS[setting.optimizer].temporaries * is_foreach
+    temporaries = OPTIMIZERS[setting.optimizer].temporaries_of_all(
+        assignment.mesh.cluster.device.kind
+    )
     sizes = _Recorded(setting, assignment, schedule, {}).sizes()
     for op, planned in zip(graph.ops, program.ops, strict=True):
         name, turn, memory = names[op], turns[op.name], planned.memory
@@ -56,7 +58,7 @@ def _names(graph: Graph) -> dict[Op, str]:
     """An op that micro-batches have added counts with its first user."""
     names: dict[Op, str] = {}
     for op in reversed(graph.ops):
-        is_added = op.name.startswith(":micro.")
+        is_added = op.name.startswith(FOR_MICRO_BATCHES)
         names[op] = names[graph.uses[op.output][0].op] if is_added else whole_name(op.name)
     return names
 

@@ -39,7 +39,7 @@ class Rank(NamedTuple):
         return Rank(is_too_large, peak_bytes if is_too_large else time_s)
 
 
-class Candidate(abc.ABC):
+class Fitted(abc.ABC):
     """One choice of strategies with its fastest savings that fit, or else with its smallest."""
 
     peak_bytes: int
@@ -96,7 +96,7 @@ class Candidate(abc.ABC):
         return whole
 
 
-class Fitted(Candidate):
+class OneStage(Fitted):
     """In one stage."""
 
     def __init__(

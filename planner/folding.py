@@ -10,13 +10,13 @@ from typing import NamedTuple
 from costmodel.mesh import Mesh
 from planner.footprint import footprint
 from planner.forms import Form
-from planner.graph import Op, Use, Value
+from planner.graph import Op, Value
 from planner.kinds import PARAMETER
 from planner.pins import Demands
 from planner.prefetch import can_set_out
 from planner.pricing import Role
 from planner.retention import Leg
-from planner.schedule import Way, carried, running_order
+from planner.schedule import Way, carried, op_of, running_order
 from planner.strategies import Strategy
 from planner.windows import windows
 
@@ -42,7 +42,7 @@ class Tally(NamedTuple):
 
     total: int
     in_background: int  # whose traffic, if it is a weight's, can run behind compute
-    before_turn: int  # the turn itself included
+    before_crest: int  # the crest itself included
     before_rush: int
     returning: int  # in the background, in the rush's window and the next
     regathering: int  # and in the one before
@@ -65,8 +65,8 @@ class Wire:
 class Folded:
     """Memory is counted at two moments of backward, where it is likely to be fullest.
 
-    The `turn` is the op that needs the most on top of what forward kept. The rush is the end of the
-    window in which the most weights and gradients are under way.
+    The `crest` is the op that needs the most on top of what forward kept. The rush is the end of
+    the window in which the most weights and gradients are under way.
     """
 
     def __init__(self, form: Form, demands: Demands, overlaps: bool) -> None:
@@ -84,8 +84,8 @@ class Folded:
             groups[places.get(op, op), parts.options[op], marks, demands.get(op)].append(op)
         self.nodes = list(groups.values())
         self._order = [op for op, _ in running_order(graph)]
-        self._windows, self.turn = windows(graph), self._turn()
-        last = self._order.index(self.turn) if self.turn else len(self._order)
+        self._windows, self.crest = windows(graph), self._crest()
+        last = self._order.index(self.crest) if self.crest else len(self._order)
         self._after_turn = set(self._order[last + 1 :])
         self.learned = graph.downstream_of(PARAMETER)  # these run on one micro-batch at a time
         self._rush, self._rush_repeats = self._busiest_window()
@@ -101,7 +101,7 @@ class Folded:
         graph = self.form.graph
         if carried(ways[0]) not in graph.weights or not self.tally(ways).in_background:
             return 1
-        places = (way.op if isinstance(way, Use) else graph.producer[way] for way in ways)
+        places = (op_of(graph, way) for way in ways)
         return max(self._weights_used[self._windows.get(op, 0)] for op in places)
 
     @functools.cached_property
@@ -112,8 +112,7 @@ class Folded:
 
     def _tally(self, member: Op | Way) -> Tally:
         graph = self.form.graph
-        op = graph.producer[member] if isinstance(member, Value) else member
-        op = op.op if isinstance(op, Use) else op
+        op = member if isinstance(member, Op) else op_of(graph, member)
         copies, window = self.form.copies[op], self._windows.get(op, 0)
         hides = self._overlaps and window > 0 and not op.on_host
         if hides and not isinstance(member, Op):
@@ -128,10 +127,10 @@ class Folded:
             hides and after == (0 if self._rush_repeats else -1),
         )
 
-    def turn_bytes(self, strategy: Strategy, mesh: Mesh) -> float:
+    def crest_bytes(self, strategy: Strategy, mesh: Mesh) -> float:
         """What its backward adds: a multiple of its gradients, by which factors are split."""
-        assert self.turn is not None
-        op, split = self.turn, frozenset(option.factor for option in strategy.options) - {""}
+        assert self.crest is not None
+        op, split = self.crest, frozenset(option.factor for option in strategy.options) - {""}
         size = sum(
             op.inputs[at].local_bytes(strategy.inputs[at], mesh.shape)
             for at in op.autograd.differentiable
@@ -154,7 +153,7 @@ class Folded:
         )
         return rush, rush in repeated
 
-    def _turn(self) -> Op | None:
+    def _crest(self) -> Op | None:
         graph, kept = self.form.graph, self.form.savings[0].retention.charged_outputs
 
         def size(values: Iterable[Value]) -> int:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from costmodel.mesh import Mesh
-from planner.fitting import Candidate
+from planner.fitting import Fitted
 from planner.forms import MOST_IN_A_PIPELINE
 from planner.relaxation import Relaxation
 from planner.settling import Settler, leanest
@@ -49,10 +49,10 @@ class Frontier:
     ) -> None:
         self._space, self._forms = space, space.pinned.forms
         self._limit_bytes, self._deadline, self._tell = limit_bytes, deadline, tell
-        self.best: Candidate | None = None
-        self.best_in_one_stage: Candidate | None = None
+        self.best: Fitted | None = None
+        self.best_in_one_stage: Fitted | None = None
         self.is_cut_short = False
-        self._hopes: dict[Candidate | None, float] = {}
+        self._hopes: dict[Fitted | None, float] = {}
         self._priced: dict[int, Relaxation] = {}  # the latest pipeline with this inner axis
         self._cells: list[_Cell] = []
         self._meshes: list[Mesh] = []  # that have any plan
@@ -63,13 +63,13 @@ class Frontier:
     def bound_s(self) -> float:
         return min((cell.bound_s for cell in self._cells), default=math.inf)
 
-    def offer(self, fitted: Candidate | None) -> None:
+    def offer(self, fitted: Fitted | None) -> None:
         if fitted:
             self.best = _better(self.best, fitted)
         if fitted and fitted.pipeline.stages == 1:
             self.best_in_one_stage = _better(self.best_in_one_stage, fitted)
 
-    def search(self) -> Candidate | None:
+    def search(self) -> Fitted | None:
         """The fastest that fits, or else the smallest; None if the space has no plan."""
         for meshes in self._space.tiers():
             self.explore(meshes, self._forms.plain.count, counts_up=True)
@@ -218,6 +218,6 @@ class Frontier:
             yield Settler(statement, self._limit_bytes, self._deadline)
 
 
-def _better(earlier: Candidate | None, later: Candidate) -> Candidate:
+def _better(earlier: Fitted | None, later: Fitted) -> Fitted:
     misfit, size = later.rank
     return later if earlier is None or (misfit, size * (1 + NOTICEABLE)) < earlier.rank else earlier

@@ -4,16 +4,14 @@ import functools
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+import networkx as nx
 import torch
 
 from planner import torch_internals
 from planner.kinds import INPUT, LOSS, PARAMETER, RECEIVE, ROWS, SEND, SINKS
 from planner.ops import Autograd, Op, Signature, Value, describe, map_leaves, result_tensors
-
-if TYPE_CHECKING:
-    import networkx as nx
 
 # Whoever works on a graph works on its ops too.
 __all__ = ["Autograd", "Graph", "Op", "Span", "Use", "Value"]
@@ -83,8 +81,6 @@ class Graph:
 
     @functools.cached_property
     def dag(self) -> "nx.DiGraph[Op]":
-        import networkx as nx
-
         dag: nx.DiGraph[Op] = nx.DiGraph()
         dag.add_nodes_from(self.ops)
         dag.add_edges_from((self.producer[x], op) for op in self.ops for x in op.inputs)
@@ -104,12 +100,7 @@ class Graph:
 
     def downstream_of(self, kind: str) -> set[Op]:
         """The sources of this kind, and every op that depends on one."""
-        reached, values = set(), set[Value]()
-        for op in self.ops:
-            if not values.isdisjoint(op.inputs) or op.kind == kind:
-                reached.add(op)
-                values.update(op.outputs)
-        return reached
+        return {op for layer in nx.bfs_layers(self.dag, self.of_kind(kind)) for op in layer}
 
     @functools.cached_property
     def weights(self) -> frozenset[Value]:

@@ -2,8 +2,8 @@
 
 from costmodel.cluster import Device
 from planner.graph import Op
+from planner.kinds import ATTENTION
 
-_ATTENTION = "scaled_dot_product_attention"
 UNFUSED_ATTENTION = "unfused_attention"
 _CPU_KEY_BLOCK = 512  # the CPU's causal kernel skips only whole blocks of so many keys
 
@@ -28,7 +28,7 @@ def _is_switched_off(op: Op) -> bool:
 
 def element_kind(device: Device, op: Op) -> str:
     """Under what name the device's tables list the op's arithmetic on each element."""
-    if op.kind == _ATTENTION and device.kind == "cpu":
+    if op.kind == ATTENTION and device.kind == "cpu":
         mask = op.arg("attn_mask")
         if op.arg("dropout_p") or (mask and mask.requires_grad):
             return UNFUSED_ATTENTION
@@ -38,13 +38,13 @@ def element_kind(device: Device, op: Op) -> str:
 def arithmetic_s(device: Device, op: Op, flops: float, elements: float, *, backward: bool) -> float:
     """`elements` are those of the op's largest tensor on one device, or attention's scores."""
     by_kind = device.backward_element_s if backward else device.forward_element_s
-    if op.kind == _ATTENTION:
+    if op.kind == ATTENTION:
         flops, elements = _attention_work(device, op, flops, backward)
     time_s = elements * dict(by_kind).get(element_kind(device, op), 0.0) if by_kind else 0.0
     if not flops:
         return time_s
     efficiency = device.matmul_efficiency
-    if op.kind == _ATTENTION:
+    if op.kind == ATTENTION:
         efficiency = device.attention_efficiency
     elif op.kind.startswith("conv"):
         efficiency = device.convolution_efficiency

@@ -20,6 +20,7 @@ from costmodel.layout import PARTIAL, REPLICATE, Placement, local_shape
 from planner import kinds, torch_internals
 from planner.capture.probe import probe
 from planner.graph import Graph, Op, Value, live_ops, map_leaves, result_tensors
+from planner.kinds import FOR_MICRO_BATCHES
 from planner.rules import factors_of, needs_whole_gradient
 from planner.rules.losses import MEAN, NONE, SUM
 from planner.rules.rule import Rule, dims, rule, words
@@ -281,7 +282,7 @@ class _Splitter:
         self, kind: str, target: Callable[..., Any], like: Value, near: Op, /, **args: Any
     ) -> Value:
         self._names[kind] += 1
-        name = f":micro.{kind}#{self._names[kind]}"
+        name = f"{FOR_MICRO_BATCHES}{kind}#{self._names[kind]}"
         op = Op(name, kind, target, args, (like,), source=near.source, is_inserted=True)
         autograd, (requires_grad,) = probe(op)
         output = Value(like.shape, like.dtype, requires_grad)

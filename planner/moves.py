@@ -9,16 +9,16 @@ from costmodel.layout import Layout, Shape, local_shape
 from costmodel.redistribution import KEEP, Step
 
 
-class Need(NamedTuple):
+class StepBytes(NamedTuple):
     """Of one step."""
 
     most_bytes: int  # while it runs, its result included
     result_bytes: int
 
 
-class Needs(NamedTuple):
-    there: tuple[Need, ...]
-    back: tuple[Need, ...]
+class WayBytes(NamedTuple):
+    there: tuple[StepBytes, ...]
+    back: tuple[StepBytes, ...]
     end_bytes: int
     # While its background step is under way. Back, that includes the gradient that was sent.
     flight_there_bytes: int
@@ -33,24 +33,22 @@ def needs(
     steps: tuple[Step, ...],
     background: int | None,
     mesh: Shape,
-) -> Needs:
+) -> WayBytes:
     there, back, flight_there, flight_back, after = [], [], 0, 0, 0
     for at, step in enumerate(steps):
         shapes = local_shape(shape, start, mesh), local_shape(shape, step.layout, mesh)
         before, after = (math.prod(each) * itemsize for each in shapes)
         if step.kind != KEEP:
             packing = max(before, after) * _packing_copies(shapes, start, step)
-            there.append(Need(after + packing, after))
+            there.append(StepBytes(after + packing, after))
             most = 2 * (before + packing + after) if step.widens else before + packing
-            back.append(Need(most, before))
+            back.append(StepBytes(most, before))
         if at == background:
             is_copy = at > 0 or step.kind != ALL_GATHER
-            flight_there, flight_back = (
-                after + is_copy * before,
-                (1 + step.widens) * (before + after),
-            )
+            flight_there = after + is_copy * before
+            flight_back = (1 + step.widens) * (before + after)
         start = step.layout
-    return Needs(tuple(there), tuple(reversed(back)), after, flight_there, flight_back)
+    return WayBytes(tuple(there), tuple(reversed(back)), after, flight_there, flight_back)
 
 
 def _packing_copies(shapes: tuple[Shape, Shape], before: Layout, step: Step) -> int:

@@ -30,6 +30,11 @@ class Value:
         return len(self.shape)
 
     @property
+    def widening(self) -> int:
+        """How many times larger a sum of its gradients is, which is at least float32."""
+        return max(1, 4 // self.dtype.itemsize)
+
+    @property
     def elements(self) -> int:
         return math.prod(self.shape)
 

@@ -330,7 +330,7 @@ class Play:
         if way not in self._schedule.paths or gradient is _LATER:
             return gradient
         if self._schedule.hold(way) == ACCUMULATED and way not in self._sums:
-            width = max(1, 4 // carried(way).dtype.itemsize)
+            width = carried(way).widening
             self._sums[way] = self._block(GRADIENTS, width * self._needs[way].end_bytes)
         moved = gradient
         for most_bytes, size in self._needs[way].back:
@@ -341,7 +341,7 @@ class Play:
     def _send_ahead(self, way: Way, gradient: Any) -> None:
         self._send(way, gradient)
         del gradient
-        needs, width = self._needs[way], max(1, 4 // carried(way).dtype.itemsize)
+        needs, width = self._needs[way], carried(way).widening
         size = needs.flight_back_bytes
         if way in self._sums:  # it is what is sent, and is counted already
             size = width * needs.back[-1].result_bytes
@@ -353,7 +353,7 @@ class Play:
             return _LATER
         return self._block(TEMPORARIES, self._needs[way].back[-1].result_bytes)
 
-    def _needs_of(self, way: Way) -> moves.Needs:
+    def _needs_of(self, way: Way) -> moves.WayBytes:
         value, start = carried(way), self._assignment.ends_of(self._graph, way)[0]
         steps, background = self._schedule.paths[way], self._prefetch.background.get(way)
         size = value.dtype.itemsize

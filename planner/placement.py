@@ -12,7 +12,7 @@ from planner.graph import Autograd, Graph, Op, Value
 from planner.plan import whole_name
 from planner.rules import needs_whole_gradient
 
-Placement = dict[Op, tuple[int, ...]]
+StagesOf = dict[Op, tuple[int, ...]]
 
 
 @functools.lru_cache(maxsize=8)
@@ -57,9 +57,9 @@ def _anchors_by_kind(graph: Graph) -> list[list[int]]:
     return found
 
 
-def place(graph: Graph, count: int, planned: Mapping[str, tuple[int, ...]]) -> Placement:
+def place(graph: Graph, count: int, planned: Mapping[str, tuple[int, ...]]) -> StagesOf:
     """As `planned` has it, by name. A placed op that it lacks stays with the one before."""
-    found: Placement = {}
+    found: StagesOf = {}
     stage = 0
     for op in placed_ops(graph):
         wanted = planned.get(op.name) or planned.get(whole_name(op.name), (stage,))
@@ -73,7 +73,7 @@ def place(graph: Graph, count: int, planned: Mapping[str, tuple[int, ...]]) -> P
     return {op: found.get(op) or planned.get(op.name, (0,))[:1] for op in graph.ops}
 
 
-def _follow_users(graph: Graph, found: Placement) -> None:
+def _follow_users(graph: Graph, found: StagesOf) -> None:
     placed = set(placed_ops(graph))
     for op in reversed(graph.ops):
         if op.outputs and op not in placed:
@@ -82,7 +82,7 @@ def _follow_users(graph: Graph, found: Placement) -> None:
                 found[op] = tuple(sorted(stages))
 
 
-def _stage_near(graph: Graph, sink: Op, found: Placement) -> int:
+def _stage_near(graph: Graph, sink: Op, found: StagesOf) -> int:
     """The stage of the nearest op that it is made from."""
     ops = {sink}
     while ops and ops.isdisjoint(found):
@@ -90,7 +90,7 @@ def _stage_near(graph: Graph, sink: Op, found: Placement) -> int:
     return max((found[op][0] for op in ops if op in found), default=0)
 
 
-def messages(graph: Graph, placement: Placement, count: int) -> list[dict[Value, bool]]:
+def messages(graph: Graph, placement: StagesOf, count: int) -> list[dict[Value, bool]]:
     """What each stage sends to the next, and whether a gradient comes back for it."""
     found: list[dict[Value, bool]] = [{} for _ in range(count - 1)]
     for op in placed_ops(graph):

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from costmodel.cluster import Cluster
 from costmodel.collectives import KINDS, Collective
@@ -67,6 +67,9 @@ class PlannedOutput:
 
 
 End = PlannedInput | PlannedOutput
+
+
+SameEnd = TypeVar("SameEnd", PlannedInput, PlannedOutput)
 
 
 @dataclass(frozen=True)
@@ -213,6 +216,10 @@ class Program:
                 order[op.name] = op
         return [*(op for op in self.ops if op.name not in order), *order.values()]
 
+    @property
+    def stage_count(self) -> int:
+        return len(self.stages) or 1
+
     def final_collectives(self) -> Iterator[Collective]:
         yield from (bucket.all_reduce for bucket in self.buckets)
         yield from filter(None, [self.loss_reduction])
@@ -304,7 +311,7 @@ class Plan:
 
     @property
     def pipeline(self) -> Pipeline:
-        return Pipeline(self.cluster, len(self.program.stages) or 1)
+        return Pipeline(self.cluster, self.program.stage_count)
 
     def summary(self) -> dict[str, Any]:
         """The plan's figures. All are predicted, but `capture_s` and `search_s`."""

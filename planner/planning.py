@@ -65,7 +65,7 @@ def make_plan(
     cluster, setting, limit_bytes = found.cluster, found.setting, found.limit_bytes
     warnings = list(advice.warnings(setting, cluster, found.program, limit_bytes))
     warnings += [_CUT_SHORT] * found.is_cut_short
-    pipeline = Pipeline(cluster, len(found.program.stages) or 1)
+    pipeline = Pipeline(cluster, found.program.stage_count)
     reasons = rationale(setting, found.program, pipeline.stage_cluster)
     return Plan(
         cluster=cluster,

@@ -14,7 +14,7 @@ from costmodel.redistribution import LOCAL_KINDS
 from planner.graph import Op, Use
 from planner.kinds import PARAMETER
 from planner.plan import Program
-from planner.schedule import Schedule, Way, carried, running_order, saves_own_work
+from planner.schedule import Schedule, Way, carried, op_of, running_order, saves_own_work, ways_of
 from planner.windows import windows
 
 SMALL_BYTES = 4 * 2**20  # copying a larger weight out of a convoy costs more than a call does
@@ -55,7 +55,7 @@ class Prefetch:
         graph, window, background = schedule.graph, windows(schedule.graph), {}
         for way, steps in schedule.paths.items():
             if carried(way) in graph.weights and _communicates(schedule, way):
-                place = way.op if isinstance(way, Use) else graph.producer[way]
+                place = op_of(graph, way)
                 if window.get(place) and not place.on_host and can_set_out(schedule, way):
                     times_s = [(step.kind not in LOCAL_KINDS, step.time_s) for step in steps]
                     background[way] = times_s.index(max(times_s))
@@ -68,9 +68,8 @@ class Prefetch:
         window, background, convoy = {}, {}, {}
         for op in schedule.graph.ops:
             planned = program.by_name[op.name]
-            ways: list[Way] = [*(Use(op, at) for at in range(len(op.inputs))), *op.outputs]
             window[op] = planned.window
-            for way, end in zip(ways, planned.ends, strict=True):
+            for way, end in zip(ways_of(op), planned.ends, strict=True):
                 if end.background_step is not None:
                     background[way] = end.background_step
                 if end.convoy:
@@ -99,7 +98,7 @@ class Prefetch:
             self.convoy |= dict.fromkeys(ways, number)
 
     def _place(self, way: Way) -> Op:
-        return way.op if isinstance(way, Use) else self._schedule.graph.producer[way]
+        return op_of(self._schedule.graph, way)
 
     def _plan_forward(self, order: list[Op], ways: list[Way]) -> None:
         producer, window = self._schedule.graph.producer, self.window

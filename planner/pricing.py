@@ -226,7 +226,7 @@ def _parameter(role: Role, layout: Layout, mesh: Mesh, optimizer: str, size: int
     traffic, kernels = state.passes * gradient_bytes, int(device.kind == "cpu")
     optimizer_s = device.parameter_s + kernel_time_s(device, 0.0, traffic, kernels)
     if role.micro_batches > 1 and role.sparse_rows is None:  # they add up in float32
-        gradient_bytes *= max(1, 4 // value.dtype.itemsize)
+        gradient_bytes *= value.widening
     memory = Memory(size, gradient_bytes, state.states * size)
     addition_s = kernel_time_s(device, 0.0, 3 * size) * (role.sparse_rows is None)
     adding_s = (role.micro_batches - 1) * addition_s

@@ -20,12 +20,12 @@ from planner.strategies import Strategy
 from planner.subdimensions import batch_rows
 from planner.tariffs import (
     BRIEF,
+    CREST,
     END,
     FOREGROUND,
     HOLDS,
     MOMENTS,
     TOTALS,
-    TURN,
     Haul,
     Terms,
     move_measures,
@@ -175,9 +175,9 @@ class Statement:
             for fates, tally in kin:
                 tariff = op_tariff(fates[level], tally, is_weight, terms, optimizer, kind)
                 rows += op_measures(fates[level].role, found, mesh, optimizer) @ tariff
-            if folded.turn and folded.turn in ops:
-                sizes = [folded.turn_bytes(strategy, mesh) for strategy in found]
-                rows[:, TURN] += np.array(sizes) * self.form.count / count / terms.stages
+            if folded.crest and folded.crest in ops:
+                sizes = [folded.crest_bytes(strategy, mesh) for strategy in found]
+                rows[:, CREST] += np.array(sizes) * self.form.count / count / terms.stages
         totals[: self._sizes[0], FOREGROUND] += self.form.least_sends_s(self.pipeline, count)
         return totals
 
@@ -218,7 +218,7 @@ class Statement:
 
     def _hauls(self, wire: Wire, needs: Sequence[Need], ways: list[Way]) -> tuple[Haul, ...]:
         value, tally = wire.values[0], self.folded.tally(ways)
-        is_weight, widening = value in self.form.graph.weights, max(1, 4 // value.dtype.itemsize)
+        is_weight, widening = value in self.form.graph.weights, value.widening
         return tuple(Haul(is_weight, widening, need, tally) for need in needs)
 
 

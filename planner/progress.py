@@ -5,7 +5,7 @@ import math
 import time
 
 from costmodel.units import format_seconds
-from planner.fitting import Candidate
+from planner.fitting import Fitted
 from planner.words import percent
 
 _EVERY_S = 1.0
@@ -20,7 +20,7 @@ class Progress:
         self._floor_s, self._best_s, self._line = floor_s, math.inf, ""
         self._due = time.monotonic() + _EVERY_S
 
-    def tell(self, best: Candidate | None, bound_s: float) -> None:
+    def tell(self, best: Fitted | None, bound_s: float) -> None:
         if best and best.fits:
             self._best_s = min(self._best_s, best.time_s)
         if time.monotonic() < self._due:

@@ -18,12 +18,12 @@ from planner.solver.mixing import Mix, cheapest_mix
 from planner.tariffs import (
     BACKGROUND,
     BRIEF,
+    CREST,
     FOREGROUND,
     MOMENTS,
     PASSES,
     RUSH,
     TOTALS,
-    TURN,
     estimated_bytes,
 )
 
@@ -87,7 +87,7 @@ class Relaxation:
 
     def start_from(self, other: "Relaxation") -> None:
         self.prices, self._fines = other.prices.copy(), other._fines
-        self.prices[BRIEF] = self._estimates * self.prices[[TURN, RUSH]].sum()
+        self.prices[BRIEF] = self._estimates * self.prices[[CREST, RUSH]].sum()
         if other.statement is self.statement:
             self._answers = list(other._answers)
 
@@ -101,7 +101,7 @@ class Relaxation:
         prices, levels = self.prices, range(len(self.statement.form.savings))
         memory_price = prices[MOMENTS].sum()
         bounds = []
-        for level in levels if prices[TURN] + prices[RUSH] else levels[:1]:
+        for level in levels if prices[CREST] + prices[RUSH] else levels[:1]:
             if not (found := cheapest(self.statement, self.count, level, prices, deadline)):
                 self.bound_s = self.free_bound_s = math.inf
                 self.is_settled = True
@@ -160,5 +160,5 @@ class Relaxation:
             mix = cheapest_mix(costs, excesses, self._fines)
         self._shares, self.prices = mix.shares, self._plain.copy()
         self.prices[_LIMITS] = mix.prices * self._unit_s / units
-        self.prices[BRIEF] = self._estimates * self.prices[[TURN, RUSH]].sum()
+        self.prices[BRIEF] = self._estimates * self.prices[[CREST, RUSH]].sum()
         return mix

@@ -20,6 +20,16 @@ def carried(way: Way) -> Value:
     return way.op.inputs[way.position] if isinstance(way, Use) else way
 
 
+def op_of(graph: Graph, way: Way) -> Op:
+    """The op among whose ends it is."""
+    return way.op if isinstance(way, Use) else graph.producer[way]
+
+
+def ways_of(op: Op) -> tuple[Way, ...]:
+    """In the order of a planned op's `ends`."""
+    return *(Use(op, at) for at in range(len(op.inputs))), *op.outputs
+
+
 def saved_inputs(graph: Graph, op: Op) -> Collection[int]:
     if not graph.runs_backward(op) or op.target is None:
         return ()

@@ -14,7 +14,7 @@ from planner.expert_placement import expert_lines
 from planner.kinds import PARAMETER
 from planner.plan import ACCUMULATED, Plan, PlannedOp, Program
 from planner.stage_table import schedule_name, stage_table
-from planner.stage_views import busy_s, fullest, slowest, stage_count, stage_timeline
+from planner.stage_views import busy_s, fullest, slowest, stage_timeline
 from planner.timeline import repeats
 from planner.words import (
     Row,
@@ -91,7 +91,7 @@ def savings(plan: Plan) -> Iterator[Saving]:
     program = plan.program
 
     def each(time_s: float) -> str:
-        mean_s = time_s / stage_count(program)
+        mean_s = time_s / program.stage_count
         return format_seconds(mean_s) + " in an average stage" * bool(program.stages)
 
     if plan.precision:
@@ -168,7 +168,7 @@ def style_rows(plan: Plan) -> list[Row]:
         ("predicted", "mesh", "step", "memory", ""),
         (
             "this plan",
-            grid_text(stage_count(program), program.mesh),
+            grid_text(program.stage_count, program.mesh),
             format_seconds(program.time_s),
             format_bytes(program.memory.total_bytes),
             "",

@@ -9,7 +9,7 @@ from costmodel.errors import ShardwrightError
 from planner import advice
 from planner.abridging import Abridged, abridge
 from planner.draw import draw
-from planner.fitting import Candidate, Rank
+from planner.fitting import Fitted, Rank
 from planner.forms import Forms
 from planner.frontier import NOTICEABLE, Frontier
 from planner.graph import Graph
@@ -102,8 +102,8 @@ class _Search:
         self._pinned = Pinned(self._forms, demands, overlaps) if demands else self._unpinned
         self._unfolder = Unfolder(graph, self._forms)
         self._progress = Progress(self._forms.alone(cluster).time_s / cluster.devices)
-        self._styles: dict[tuple[str, ...], Candidate] = {}
-        self._seeds: list[Candidate] = []  # the styles that are also plans of the space
+        self._styles: dict[tuple[str, ...], Fitted] = {}
+        self._seeds: list[Fitted] = []  # the styles that are also plans of the space
         self._is_cut_short = False
 
     def run(self) -> "_Search":
@@ -197,7 +197,7 @@ class _Search:
     def _tell(self, frontier: Frontier) -> None:
         self._progress.tell(frontier.best, frontier.bound_s)
 
-    def _chosen(self, best: Candidate | None) -> tuple[Setting, Program]:
+    def _chosen(self, best: Fitted | None) -> tuple[Setting, Program]:
         """Written out for the whole graph, where a style may turn out to be the better one."""
         if best is None:
             raise self._impossible()
@@ -207,7 +207,7 @@ class _Search:
                 best, rank = (seed, other) if (other := self._rank(seed)) < rank else (best, rank)
         return self._unfolder.unfold(best)
 
-    def _rank(self, fitted: Candidate) -> Rank:
+    def _rank(self, fitted: Fitted) -> Rank:
         program = self._unfolder.unfold(fitted)[1]
         return Rank.of(program.time_s, program.memory.total_bytes, self._limit_bytes)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from planner.fitting import Candidate, Fitted
+from planner.fitting import Fitted, OneStage
 from planner.problem import Choices, Statement
 from planner.relaxation import Relaxation, cheapest, plain_prices
 from planner.solver import Deadline, solve
@@ -24,13 +24,13 @@ class Settler:
     def __init__(self, statement: Statement, limit_bytes: int, deadline: Deadline) -> None:
         self._statement, self._limit_bytes, self._deadline = statement, limit_bytes, deadline
         self._count = statement.form.count
-        self._tried: dict[Choices, Candidate] = {}
+        self._tried: dict[Choices, Fitted] = {}
 
     @property
-    def best(self) -> Candidate | None:
+    def best(self) -> Fitted | None:
         return min(self._tried.values(), key=lambda fitted: fitted.rank, default=None)
 
-    def fastest(self, guide: Relaxation | None, bound_s: float) -> Candidate | None:
+    def fastest(self, guide: Relaxation | None, bound_s: float) -> Fitted | None:
         """`guide` has prices to start from."""
         limit_bytes = float(self._limit_bytes)
         for attempt in range(_MOST_CORRECTIONS):
@@ -59,7 +59,7 @@ class Settler:
             limit_bytes, guide = corrected, relaxation
         return self.best
 
-    def smallest(self) -> Candidate | None:
+    def smallest(self) -> Fitted | None:
         found = leanest(self._statement, self._count, self._deadline)
         return self._fitted(found[0], plain_prices(self._statement)) if found else None
 
@@ -91,9 +91,9 @@ class Settler:
                 if found := cheapest(statement, self._count, level, cautious, self._deadline):
                     yield found[0].choices
 
-    def _fitted(self, choices: Choices, prices: np.ndarray) -> Candidate:
+    def _fitted(self, choices: Choices, prices: np.ndarray) -> Fitted:
         if choices not in self._tried:
-            kind = Staged if self._statement.pipeline.stages > 1 else Fitted
+            kind = Staged if self._statement.pipeline.stages > 1 else OneStage
             self._tried[choices] = kind(self._statement, choices, prices, self._limit_bytes)
         return self._tried[choices]
 

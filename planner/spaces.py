@@ -9,7 +9,7 @@ from costmodel.cluster import Cluster
 from costmodel.layout import Shape
 from costmodel.mesh import Mesh, distinct_meshes, mesh_shapes
 from costmodel.pipeline import Pipeline
-from planner.fitting import Candidate
+from planner.fitting import Fitted
 from planner.folding import Folded
 from planner.forms import Forms
 from planner.graph import Op
@@ -141,7 +141,7 @@ class Automatic(Space):
     ) -> None:
         super().__init__(pinned, cluster, stages)
         self._shape = shape
-        self.guides: list[Candidate] = []
+        self.guides: list[Fitted] = []
 
     def tiers(self) -> Iterator[Sequence[Mesh]]:
         """Up to two axes, unless pins or the given mesh need more."""

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from costmodel.pipeline import is_1f1b
 from costmodel.units import format_bytes, format_seconds
 from planner.plan import Plan, Program, Stage
 from planner.stage_views import busy_s, slowest
@@ -24,7 +25,7 @@ class StageRow(NamedTuple):
 
 
 def schedule_name(program: Program) -> str:
-    return "1F1B" if program.micro_batches >= len(program.stages) else "GPipe"
+    return "1F1B" if is_1f1b(program.stage_count, program.micro_batches) else "GPipe"
 
 
 def stage_rows(plan: Plan) -> list[StageRow]:

@@ -6,22 +6,16 @@ Without a pipeline, the whole program is stage 0.
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TypeVar
 
 from costmodel.collectives import SEND, Collective
 from costmodel.memory import Memory
 from planner.kinds import RECEIVE
-from planner.plan import PlannedInput, PlannedOp, PlannedOutput, Program
-from planner.timeline import BACKWARD, FORWARD, GRADIENTS, OPTIMIZER, Event, timeline
+from planner.plan import PlannedOp, PlannedOutput, Program, SameEnd
+from planner.timeline import BACKWARD, FORWARD, GRADIENTS, PHASES, Event, timeline
 
 BUBBLE = "bubble"
 
-_End = TypeVar("_End", PlannedInput, PlannedOutput)
-_ORDER = BUBBLE, FORWARD, BACKWARD, GRADIENTS, OPTIMIZER
-
-
-def stage_count(program: Program) -> int:
-    return len(program.stages) or 1
+_ORDER = BUBBLE, *PHASES
 
 
 def busy_s(program: Program, stage: int) -> float:
@@ -32,7 +26,7 @@ def busy_s(program: Program, stage: int) -> float:
 
 
 def slowest(program: Program) -> int:
-    return max(range(stage_count(program)), key=functools.partial(busy_s, program))
+    return max(range(program.stage_count), key=functools.partial(busy_s, program))
 
 
 def fullest(program: Program) -> int:
@@ -66,15 +60,13 @@ def _received(op: PlannedOp) -> PlannedOp:
 
 def _in_its_windows(program: Program, stage: int) -> Program:
     """An op of several stages has the window that the first gave it. Here it takes the next's."""
-    windows, window = (
-        {},
-        max((op.window for op in program.ops if op.stages[:1] == (stage,)), default=0),
-    )
+    windows = {}
+    window = max((op.window for op in program.ops if op.stages[:1] == (stage,)), default=0)
     for op in reversed(program.running_order):
         window = windows[op.name] = op.window if op.stages[:1] == (stage,) else window
     numbers = {window: number for number, window in enumerate(sorted(set(windows.values())))}
 
-    def blocking(end: _End) -> _End:
+    def blocking(end: SameEnd) -> SameEnd:
         return replace(end, background_step=None, needed_by="", convoy=0)
 
     def moved(op: PlannedOp) -> PlannedOp:

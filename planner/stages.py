@@ -4,17 +4,18 @@ import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from costmodel.collectives import ALL_REDUCE, Collective, collective
+from costmodel.collectives import ALL_REDUCE, SEND, Collective, collective
 from costmodel.mesh import Mesh
 from costmodel.pipeline import Pipeline
 from costmodel.redistribution import Step
 from planner import kinds
 from planner.adapt import planned_strategy
-from planner.assemble import assemble, changed
-from planner.graph import Graph, Op, Use, Value
-from planner.placement import Placement, messages, place, stage_graph
+from planner.assemble import assemble, replaced
+from planner.buckets import tally_count
+from planner.graph import Graph, Op, Value
+from planner.placement import StagesOf, messages, place, stage_graph
 from planner.plan import (
     ACCUMULATED,
     Parts,
@@ -22,18 +23,15 @@ from planner.plan import (
     Plan,
     PlannedInput,
     PlannedOp,
-    PlannedOutput,
     Program,
+    SameEnd,
     Sent,
     Stage,
 )
-from planner.schedule import Schedule, Way, carried
+from planner.schedule import Schedule, Way, carried, ways_of
 from planner.setting import Assignment, Setting
 from planner.strategies import WHOLE, Strategy
 from planner.turns import turn
-
-_End = TypeVar("_End", PlannedInput, PlannedOutput)
-_TALLY_BYTES = 64  # the loss and the counts of faults
 
 
 class Part(NamedTuple):
@@ -55,7 +53,7 @@ class Stages:
         assignment: Assignment,
         paths: Mapping[Way, tuple[Step, ...]],
         pipeline: Pipeline,
-        placement: Placement,
+        placement: StagesOf,
     ) -> None:
         self._setting, self._assignment, self._paths = setting, assignment, paths
         self._graph, self._pipeline, self._placement = setting.graph, pipeline, placement
@@ -75,8 +73,7 @@ class Stages:
                 continue
             own.strategies[op] = whole.strategies[op]
             own.shared |= {x: whole.shared[x] for x in op.outputs if x in whole.shared}
-            ways: list[Way] = [*(Use(op, at) for at in range(len(op.inputs))), *op.outputs]
-            paths |= {way: self._paths[way] for way in ways if way in self._paths}
+            paths |= {way: self._paths[way] for way in ways_of(op) if way in self._paths}
         own.recomputed = whole.recomputed.intersection(graph.ops)
         own.holds = {
             way: hold
@@ -103,7 +100,7 @@ class Stages:
             self._graph.fingerprint,
             programs[0].mesh,
             tuple(ops),
-            tuple(changed(x, stage=at) for at, each in enumerate(programs) for x in each.buckets),
+            tuple(replaced(x, stage=at) for at, each in enumerate(programs) for x in each.buckets),
             None,
             self._graph.micro_batches,
             overlap=programs[0].overlap,
@@ -111,16 +108,16 @@ class Stages:
         )
 
     def _rejoined(self, op: Op, planned: PlannedOp, offset: int) -> PlannedOp:
-        def renumbered(end: _End) -> _End:
-            return changed(end, convoy=end.convoy + offset) if end.convoy else end
+        def renumbered(end: SameEnd) -> SameEnd:
+            return replaced(end, convoy=end.convoy + offset) if end.convoy else end
 
         def renamed(end: PlannedInput, value: Value) -> PlannedInput:
             maker = self._graph.producer[value]
             if end.op != maker.name:
-                end = changed(end, op=maker.name, output=maker.outputs.index(value))
+                end = replaced(end, op=maker.name, output=maker.outputs.index(value))
             return renumbered(end)
 
-        return changed(
+        return replaced(
             planned,
             inputs=tuple(map(renamed, planned.inputs, op.inputs)),
             outputs=tuple(map(renumbered, planned.outputs)),
@@ -132,11 +129,11 @@ class Stages:
         received, sent = (self._sent(message) for message in self._messages[stage : stage + 2])
         returned = [each for each in received if each.returns_gradient]
         everyone = Mesh(pipeline.cluster, (pipeline.cluster.devices,))
-        sums = [collective(everyone, ALL_REDUCE, (0,), _TALLY_BYTES)]
+        sums = [collective(everyone, ALL_REDUCE, (0,), 8 * tally_count(self._graph))]
         sums += self._tied_sums(stage, program)
         program = dataclasses.replace(program, loss_reduction=None)
         calls = program.call_counts() + Counter(call.kind for call in sums)
-        calls[kinds.SEND] = count * (len(sent) + len(returned))
+        calls[SEND] = count * (len(sent) + len(returned))
         forward_s, backward_s, final_s = turn(program)
         return Stage(
             forward_s,

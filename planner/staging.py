@@ -11,7 +11,7 @@ from planner.abridging import Twin
 from planner.assemble import paths
 from planner.balancing import Balancer
 from planner.burdens import Burdens, burdens
-from planner.fitting import Candidate
+from planner.fitting import Fitted
 from planner.graph import Op
 from planner.ladder import Decisions
 from planner.ledger import ALLOWANCE
@@ -26,7 +26,7 @@ _MOST_LANDINGS = 4
 _SLIGHT = 0.002  # of the step's time, for a landing to lie above the line between two others
 
 
-class Staged(Candidate):
+class Staged(Fitted):
     def __init__(
         self, statement: Statement, choices: Choices, prices: np.ndarray, limit_bytes: int
     ) -> None:

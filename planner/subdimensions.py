@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterable
 from costmodel.layout import Placement
 from planner.expert_splits import expert_splits
 from planner.graph import Graph, Op, Value
-from planner.kinds import EXPERT, INPUT
+from planner.kinds import ATTENTION, EXPERT, INPUT
 from planner.rules import factors_of
-from planner.rules.attention import ATTENTION, QUERY_HEADS
+from planner.rules.attention import QUERY_HEADS
 from planner.rules.factors import DEALT, Factors
 from planner.strategies import WHOLE, Option, option_at, partial_options, placements, routed_options
 
@@ -104,10 +104,8 @@ class Subdimensions:
             key = (op.signature, cuts.get(op), *map(is_partial, op.inputs))
             found = shared.get(key)
             if found is None:
-                factors, options = (
-                    factors_of(op),
-                    _options(op, cuts[op], map(is_partial, op.inputs)),
-                )
+                factors = factors_of(op)
+                options = _options(op, cuts[op], map(is_partial, op.inputs))
                 sums = any(o.partial for o in options) or factors.summed & {*factors.splittable}
                 found = shared[key] = options, bool(sums)
             self.options[op] = found[0]

@@ -2,7 +2,7 @@
 
 A step takes at least FOREGROUND + (1 - overlap) * BACKGROUND, plus each pass's excess where that is
 positive: the part of its background traffic that could hide, less its compute. A device holds at
-least each of TURN, RUSH and END: the bytes at two moments of backward (see `Folded`), and in the
+least each of CREST, RUSH and END: the bytes at two moments of backward (see `Folded`), and in the
 optimizer's step. BRIEF is only an estimate, of what else is live around the first two.
 
 Tariffs for one count of micro-batches can be scaled to a higher one. They then leave out only what
@@ -30,7 +30,7 @@ from planner.pricing import Role, price
 from planner.strategies import Strategy
 
 FOREGROUND, BACKGROUND, BRIEF = range(3)
-TURN, RUSH, END = MOMENTS = [3, 4, 5]
+CREST, RUSH, END = MOMENTS = [3, 4, 5]
 FIRST_FORWARD, LATER_FORWARDS, LAST_BACKWARD, EARLIER_BACKWARDS = PASSES = [6, 7, 8, 9]
 TOTALS = 10
 
@@ -40,7 +40,7 @@ _FORWARD_S, _BACKWARD_S, _BEFORE, _AFTER, _UNGROWN, _GROWN, _GROWS, _SHRINKS = _
 RULED_OUT = 1e30  # seconds for a hold that can't be; inf would turn a measure of 0 into NaN
 
 _UNIT = np.eye(TOTALS)
-_IN_BACKWARD = _UNIT[TURN] + _UNIT[RUSH]
+_IN_BACKWARD = _UNIT[CREST] + _UNIT[RUSH]
 
 
 class Terms(NamedTuple):
@@ -122,13 +122,13 @@ def op_tariff(
         for one, others in ((FIRST_FORWARD, LATER_FORWARDS), (LAST_BACKWARD, EARLIER_BACKWARDS))
     )
     blocking, stored = total * _UNIT[FOREGROUND], total * (_IN_BACKWARD + _UNIT[END])
-    gradient = _UNIT[END] * (1 + state.temporaries * (device_kind == "cuda"))
+    gradient = _UNIT[END] * (1 + state.temporaries_of_all(device_kind))
     if role.op.kind == INPUT:
         kept = stored
     elif fate.is_dropped:
         kept = share * total / terms.units * _UNIT[BRIEF]
     else:
-        kept = share * (_kept(tally, terms) + (total - tally.before_turn) * _UNIT[BRIEF])
+        kept = share * (_kept(tally, terms) + (total - tally.before_crest) * _UNIT[BRIEF])
     return terms.stage_share * np.array(
         [
             forward + fate.is_repeated * backward,
@@ -236,7 +236,7 @@ def _keep(need: Need, moments: np.ndarray, tariff: np.ndarray) -> None:
 
 def _kept(tally: Tally, terms: Terms) -> np.ndarray:
     """One byte of each, from forward until its backward."""
-    kept: np.ndarray = tally.before_turn * _UNIT[TURN] + tally.before_rush * _UNIT[RUSH]
+    kept: np.ndarray = tally.before_crest * _UNIT[CREST] + tally.before_rush * _UNIT[RUSH]
     return terms.in_flight * kept
 
 

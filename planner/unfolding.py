@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 
 from planner.abridging import Twin
-from planner.fitting import Candidate
+from planner.fitting import Fitted
 from planner.forms import Forms
 from planner.graph import Graph, Op
 from planner.micro_batches import split_rows
@@ -20,9 +20,9 @@ class Unfolder:
     def __init__(self, graph: Graph, forms: Forms) -> None:
         self._graph, self._forms = graph, forms
         self._whole = functools.cache(self._whole_at)
-        self.unfolded: dict[Candidate, tuple[Setting, Program]] = {}
+        self.unfolded: dict[Fitted, tuple[Setting, Program]] = {}
 
-    def unfold(self, fitted: Candidate) -> tuple[Setting, Program]:
+    def unfold(self, fitted: Fitted) -> tuple[Setting, Program]:
         if fitted not in self.unfolded:
             setting, twins = self._whole(fitted.form.count)
             self.unfolded[fitted] = setting, fitted.program(setting, twins)

@@ -46,9 +46,13 @@ def numbers_text(numbers: Sequence[int]) -> str:
     return ", ".join(map(str, numbers))
 
 
+def listed(noun: str, numbers: Sequence[int]) -> str:
+    return f"{noun}{'s' * (len(numbers) > 1)} {numbers_text(numbers)}"
+
+
 def stages_text(stages: Iterable[int]) -> str:
     numbers = sorted(set(stages))
-    return f"stage{'s' * (len(numbers) > 1)} {numbers_text(numbers)}" if numbers else ""
+    return listed("stage", numbers) if numbers else ""
 
 
 def grid_text(stages: int, mesh: Shape) -> str:

@@ -1,6 +1,5 @@
 """A Job's batches, epoch after epoch, and the way back to a place among them."""
 
-import hashlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 
 from costmodel.errors import ShardwrightError
 from executor.checkpoint_files import encode
-from planner.capture.batch import read_batch
+from planner.capture.batch import checksum, read_batch
 from shardwright.seeding import RandomStream, seed_everything
 
 _END = object()
@@ -47,7 +46,7 @@ class Batches:
         return batch
 
     def position(self) -> dict[str, Any]:
-        position = {"count": self._count, "last": _checksum(self._last)}
+        position = {"count": self._count, "last": checksum(read_batch(self._last).tensors)}
         if hasattr(self._epoch, "state_dict") and hasattr(self._epoch, "load_state_dict"):
             state = self._epoch.state_dict()
             try:
@@ -66,7 +65,7 @@ class Batches:
         # From the very start, since the function may carry any state from epoch to epoch.
         for _ in range(position["count"]):
             next(self)
-        if _checksum(self._last) != position["last"]:
+        if checksum(read_batch(self._last).tensors) != position["last"]:
             warnings.warn(
                 f"batch {self._count} isn't what it was in the run so far: the data has changed, "
                 "or its order doesn't follow from --seed. The run goes on with the batch after it.",
@@ -108,11 +107,3 @@ def amounts(batch: Any) -> tuple[int, int | None]:
         return 1, None
     is_text = tensors[0].dim() == 2 and tensors[0].dtype in (torch.int32, torch.int64)
     return len(tensors[0]), tensors[0].numel() if is_text else None
-
-
-def _checksum(batch: Any) -> str:
-    digest = hashlib.sha256()
-    for tensor in read_batch(batch).tensors:
-        flat = tensor.detach().flatten().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        digest.update(flat.view(torch.uint8).numpy().data)
-    return digest.hexdigest()

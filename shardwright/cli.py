@@ -322,7 +322,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         messages.say_error(str(error))
         return BAD_INPUT
     except Exception as error:
-        from executor.launch import RunFailed
+        from executor.outcomes import RunFailed
 
         if not isinstance(error, RunFailed | OSError):
             raise  # a bug here, and its report needs the traceback

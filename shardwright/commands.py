@@ -15,10 +15,12 @@ from costmodel.errors import ShardwrightError
 from costmodel.memory import FUSED_ADAMW
 from costmodel.units import format_seconds
 from executor.hardware import local_cluster
-from executor.launch import RunFailed, launch
+from executor.launch import launch
+from executor.outcomes import RunFailed
 from executor.ranks import rank
 from planner.limits import check_devices
 from planner.plan import Plan
+from planner.words import counted, grid_text
 from shardwright import api, messages
 from shardwright.job import Job
 from shardwright.model_spec import ModelSpec, build_model, parse_model
@@ -153,12 +155,12 @@ def _is_fused(job: Job, model: torch.nn.Module) -> bool:
 
 
 def announce(plan: Plan) -> None:
-    ranks, mesh = plan.cluster.devices, "x".join(map(str, plan.program.mesh))
+    mesh = grid_text(plan.program.stage_count, plan.program.mesh)
     for text in plan.warnings:
         warnings.warn(text, stacklevel=1)
-    kind = "GPU" if torch.cuda.is_available() else "CPU"
+    kind = "GPU rank" if torch.cuda.is_available() else "CPU rank"
     messages.say(
-        f"Starting {ranks} {kind} rank{'s' * (ranks > 1)}: mesh {mesh}, "
+        f"Starting {counted(plan.cluster.devices, kind)}: mesh {mesh}, "
         f"predicted step time {format_seconds(plan.step_time_s)} on {plan.cluster.name}"
     )
 

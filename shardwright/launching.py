@@ -11,8 +11,9 @@ import torch
 
 from costmodel.errors import ShardwrightError
 from executor import outcomes, ranks, slurm
-from executor.launch import RunFailed, launch
+from executor.launch import launch
 from executor.nodes import Meeting
+from executor.outcomes import RunFailed
 from shardwright import commands, messages
 from shardwright.commands import Request
 from shardwright.launch_options import LaunchOptions

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from costmodel.errors import ShardwrightError
-from executor.launch import describe_exception
+from executor.outcomes import describe_exception
 from shardwright import hf, hf_files
 from shardwright.job import Job
 from shardwright.seeding import seed_everything

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from costmodel.errors import ShardwrightError
+from executor.parameter_groups import OWN_SETTINGS
 
 # They say where and by what a config was saved, and nothing of the model.
 _CONFIG_NOTES = ("transformers_version", "_name_or_path", "_commit_hash")
@@ -68,10 +69,9 @@ def keep_new_settings(
     optimizer: torch.optim.Optimizer, before: list[dict[str, Any]], now: list[dict[str, Any]]
 ) -> None:
     """Loading has put the checkpoint's settings in every group, also where the user gave others."""
-    by_names = {frozenset(group["params"]): group for group in before}
     for group, new in zip(optimizer.param_groups, now, strict=True):
-        old = by_names[frozenset(new["params"])]
-        for key in sorted(old.keys() & new.keys() - {"params", "fused", "foreach"}):
+        old = next((x for x in before if set(x["params"]) & set(new["params"])), {})
+        for key in sorted(old.keys() & new.keys() - {"params", *OWN_SETTINGS}):
             if repr(old[key]) != repr(new[key]):
                 warn_of(f"the optimizer's {key} was {old[key]}, and is now {new[key]}")
                 group[key] = new[key]

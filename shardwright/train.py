@@ -18,8 +18,8 @@ import torch
 from costmodel.errors import ShardwrightError
 from executor import ranks, signals
 from executor.checkpoint_files import plain_part
-from executor.launch import RunFailed
 from executor.node_check import check_hardware
+from executor.outcomes import RunFailed
 from executor.parallel import check_savable, finite_parameters
 from executor.watchdog import Watchdog
 from planner import plan_file

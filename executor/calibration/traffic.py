@@ -20,11 +20,11 @@ from executor.calibration.links import Group, Timing
 from executor.calibration.pool import Pool
 from executor.collectives import Move
 from executor.grid import Grid, grid_for
+from planner.pricing import BUCKET_BYTES
 
 _LEAST_BYTES, _GROWTH = 2**12, 8
 _LONG_S = 0.02  # no size is tried after one that takes so long
 _TRIAL_S, _MOST_CALLS = 0.015, 12
-_BACKGROUND_BYTES = 32 * 2**20  # the most that a bucket or a convoy holds
 _LEAST_OVERLAP = 0.01  # 0 would also stop small gathers from sharing a call
 
 Work = Callable[[], object]
@@ -137,7 +137,7 @@ def _calling(
 def overlap_trial(team: Team, pool: Pool, timed: Sequence[Timing], compute: Work) -> Trial:
     """The times of a gather and a reduce-scatter, of compute that outlasts them, and of both."""
     own = [x for x in timed if (x.kind, x.group) == (REDUCE_SCATTER, team.group)]
-    *_, middling = own[0], *(x for x in own[:-1] if x.size_bytes <= _BACKGROUND_BYTES)
+    *_, middling = own[0], *(x for x in own[:-1] if x.size_bytes <= BUCKET_BYTES)
     kinds, device = (ALL_GATHER, REDUCE_SCATTER), pool.device
     pairs = [_move(team, kind, middling.size_bytes, pool, 0) for kind in kinds]
 

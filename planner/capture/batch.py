@@ -1,7 +1,8 @@
 """A user's batch taken apart into tensors, and the call of the model that it stands for."""
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -133,3 +134,12 @@ def compute_loss(
         f"the model returned {found}, not a scalar loss. Give the batch its labels, or pass "
         "loss_fn=, which is called with the output and the target."
     )
+
+
+def checksum(tensors: Iterable[torch.Tensor]) -> str:
+    """Of their bytes. Checkpoints hold one, so it must stay as it is."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        flat = tensor.detach().flatten().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -21,6 +21,7 @@ from planner.capture.opaque import OpaqueCall
 from planner.capture.recording import Recording, Tensors, record
 from planner.capture.slots import Slot, tensor_slots
 from planner.capture.tracer import HOOK_ADVICE, Tracer
+from planner.capture.updates import Backup, Update
 from planner.collector import paused
 from planner.kinds import PARAMETER
 
@@ -72,7 +73,7 @@ class Trace:
     calls: list[OpaqueCall] = field(default_factory=list)
     spans: list[tuple[str, Any]] = field(default_factory=list)
     assigned: list[str] = field(default_factory=list)
-    updates: list[frozen.Update] = field(default_factory=list)
+    updates: list[Update] = field(default_factory=list)
     output_structure: Any = None
     sizes: list[list[Any]] = field(default_factory=list)  # of the batch: numbers or symbols
     conditions: list[Any] = field(default_factory=list)  # on those symbols
@@ -129,7 +130,7 @@ def export(
 
     own = [like for _, like in tensors.values()]
     given = [(shape, dtype, False) for shape, dtype in zip(shapes, batch.form.dtypes, strict=True)]
-    backup, before = frozen.Backup(model), frozen.model_snapshot(model)
+    backup, before = Backup(model), frozen.model_snapshot(model)
     try:
         with (
             _quiet(),
@@ -189,7 +190,7 @@ def _run(
     real = [*parameters.items(), *subject.former_parameters.items()]
     stand_ins = {id(tensor): state[name] for name, tensor in real if name in state}
     tracer = Tracer(recorder, stand_ins, pinned, mixes=subject.mixes)
-    backup, random_before = frozen.Backup(model), frozen.global_random_state()
+    backup, random_before = Backup(model), frozen.global_random_state()
 
     with tracer.watching(model):
         arguments = trace.form.fill(inputs)
@@ -233,9 +234,7 @@ def _output_tensors(output: Any, trace: Trace) -> list[torch.Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
-def _replayable(
-    updates: Iterable[frozen.Update], state: Iterable[torch.Tensor]
-) -> Iterator[frozen.Update]:
+def _replayable(updates: Iterable[Update], state: Iterable[torch.Tensor]) -> Iterator[Update]:
     """The updates that each step can make again. Those that only list the model's own tensors,
     as recurrent layers do, need not be."""
     own = set(map(id, state))

@@ -1,13 +1,12 @@
 """The Python state that a capture freezes, so that a change in it can be noticed."""
 
-import copy
 import enum
 import functools
 import logging
 import random
 import types
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,8 +19,8 @@ Snapshot = dict[str, Hashable]
 
 _DEPTH = 4
 _EXACT = frozenset({bool, int, str, bytes, type(None), torch.dtype, torch.device})
-_INERT = (nn.Module, nn.Parameter, types.ModuleType, logging.Logger, type)
-_CONTAINERS = (list, dict, set)
+INERT = (nn.Module, nn.Parameter, types.ModuleType, logging.Logger, type)
+CONTAINERS = (list, dict, set)
 
 
 def model_snapshot(model: nn.Module, watch: Watch | None = None) -> Snapshot:
@@ -69,7 +68,7 @@ class _Digester:
             return value
         if isinstance(value, float | complex | np.generic):
             return repr(value)  # NaN differs from itself
-        if isinstance(value, _CONTAINERS) and not value:
+        if isinstance(value, CONTAINERS) and not value:
             self._watch.add(value)
             return ()
         if id(value) not in self._seen:
@@ -105,7 +104,7 @@ class _Digester:
             yield watch.follow(lambda: value.__code__), None
             for cell in (getattr(value, "__closure__", None) or ()) if self._closures else ():
                 yield None, watch.follow(functools.partial(_cell_contents, cell))
-        elif not isinstance(value, _INERT):
+        elif not isinstance(value, INERT):
             table = watch.follow(lambda: getattr(value, "__dict__", None))
             if table is not None:
                 watch.mappings.append(table)
@@ -136,61 +135,3 @@ def _numpy_state(generator: Any) -> Hashable:
 
 def global_random_state() -> Snapshot:
     return {"Python's random": hash(random.getstate()), "numpy.random": _numpy_state(np.random)}
-
-
-class Update(NamedTuple):
-    """Something that forward does to the model's Python state, for each step to do again."""
-
-    name: str
-    container: Any
-    key: Hashable  # `...` where the whole contents are replaced
-    value: Any
-
-    def apply(self) -> None:
-        if self.key is ...:
-            _refill(self.container, self.value)
-        else:
-            self.container[self.key] = self.value
-
-
-class Backup:
-    """The model's attributes, and theirs, as they are now: to see and undo what forward does."""
-
-    def __init__(self, model: nn.Module) -> None:
-        found: dict[int, tuple[str, Any, Any]] = {}
-        for path, module in model.named_modules():
-            prefix = f"{path}." if path else ""
-            found[id(vars(module))] = prefix, vars(module), dict(vars(module))
-            for key, value in vars(module).items():
-                inert = isinstance(value, (*_INERT, torch.Tensor))
-                held = (
-                    value
-                    if inert or isinstance(value, _CONTAINERS)
-                    else getattr(value, "__dict__", None)
-                )
-                if isinstance(held, _CONTAINERS) and id(held) not in found:
-                    found[id(held)] = f"{prefix}{key}.", held, copy.copy(held)
-        self._saved = list(found.values())
-
-    def updates(self) -> Iterator[Update]:
-        """What has changed since."""
-        for prefix, container, before in self._saved:
-            if isinstance(container, dict) and before.keys() <= container.keys():
-                for key, value in container.items():
-                    if key not in before or before[key] is not value:
-                        yield Update(f"{prefix}{key}", container, key, value)
-            elif _identities(container) != _identities(before):
-                yield Update(prefix[:-1], container, ..., copy.copy(container))
-
-    def restore(self) -> None:
-        for _, container, contents in self._saved:
-            _refill(container, contents)
-
-
-def _identities(container: Any) -> object:
-    return (set if isinstance(container, set) else list)(map(id, container))
-
-
-def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)

@@ -14,8 +14,7 @@ import torch
 
 from planner import kinds, torch_internals
 from planner.graph import Graph, Op, Value, map_leaves
-
-ATTENTION = "scaled_dot_product_attention"
+from planner.kinds import ATTENTION
 
 _MOST_ELEMENTS = 2**26
 _MIRRORED = {"le": "ge", "lt": "gt", "ge": "le", "gt": "lt"}
@@ -141,10 +140,8 @@ def _compare(op: Op, tensors: list[torch.Tensor]) -> Known:
         return Pattern.OTHER
     sign = 1 if kind in ("le", "lt") else -1
     # From here on, query i sees key j where row[j] <= column[i].
-    row, column = (
-        sign * row.flatten().long(),
-        sign * column.flatten().long() - int(kind in ("lt", "gt")),
-    )
+    row = sign * row.flatten().long()
+    column = sign * column.flatten().long() - int(kind in ("lt", "gt"))
     if row.max() <= column.min():
         return torch.ones((), dtype=torch.bool)
     sees_past = queries == keys and (row.cummax(0).values <= column).all()

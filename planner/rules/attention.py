@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from planner.graph import Op
+from planner.kinds import ATTENTION
 from planner.rules.factors import DEALT
 from planner.rules.rule import Rule, Site, rule, spec
 
-ATTENTION = "scaled_dot_product_attention"
 QUERY_HEADS = "g"  # the factor of the heads that share one head of keys and values
 
 

@@ -25,7 +25,7 @@ ALL = slice(None)
 Scope = tuple[int, ...]
 
 
-class _Step(NamedTuple):
+class _Bucket(NamedTuple):
     """A node's removal. Every table has its axes in order of removal, so the node's is first."""
 
     node: int
@@ -38,7 +38,7 @@ class _Step(NamedTuple):
 class _Schedule(NamedTuple):
     views: list[tuple[int, Any]]  # given tables that lose the axes of nodes with one choice
     turned: list[int]  # given tables that are transposed
-    steps: list[_Step]
+    steps: list[_Bucket]
     kept: list[int]
     left: list[tuple[int, Scope]]  # the tables that no step takes, over positions in `kept`
 
@@ -133,7 +133,9 @@ def _schedule(sizes: tuple[int, ...], pairs: tuple[tuple[int, int], ...]) -> _Sc
         whole = sorted(set().union(*own), key=rank.__getitem__)
         spreads = [tuple([ALL if other in scope else None for other in whole]) for scope in own]
         entries = math.prod([sizes[other] for other in whole])
-        steps.append(_Step(node, numbers, spreads, [itemgetter(*scope) for scope in own], entries))
+        steps.append(
+            _Bucket(node, numbers, spreads, [itemgetter(*scope) for scope in own], entries)
+        )
         buckets[whole[1] if len(whole) > 1 else None].append(len(scopes))
         scopes.append(tuple(whole[1:]))
     left = [

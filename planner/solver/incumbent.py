@@ -14,8 +14,8 @@ from planner.solver.reduction import Part
 class Incumbent:
     """Until something fits, `picks` is the allowed assignment that is least over the limit."""
 
-    def __init__(self, part: Part, cutoff: float, deadline: Deadline) -> None:
-        self.part, self.cutoff, self.deadline = part, cutoff, deadline
+    def __init__(self, part: Part, deadline: Deadline) -> None:
+        self.part, self.deadline = part, deadline
         self.picks: np.ndarray | None = None
         self.excess, self.cost, self.bound = math.inf, math.inf, -math.inf
 
@@ -26,7 +26,7 @@ class Incumbent:
     @property
     def ceiling(self) -> float:
         """What an assignment has to cost less than, to be of use."""
-        return min(self.cutoff, self.cost if self.fits else math.inf)
+        return self.cost if self.fits else math.inf
 
     def offer(self, picks: Picks, *, fits: bool = False) -> tuple[float, float]:
         """Keep an assignment if it is the best. Returns its excess, at least zero, and its cost."""
@@ -40,9 +40,9 @@ class Incumbent:
         self.bound = max(self.bound, bound)
 
     def is_within(self, share: float = ROUNDING) -> bool:
-        """Whether the bound has come within a share of the cost, or has reached the cutoff."""
+        """Whether the bound has come within a share of the cost, or shows that nothing fits."""
         is_close = self.fits and self.bound >= self.cost - share * abs(self.cost)
-        return is_close or self.bound >= self.cutoff
+        return is_close or self.bound == math.inf
 
     def is_done(self, share: float = ROUNDING) -> bool:
         return self.is_within(share) or self.deadline.expired()

@@ -29,8 +29,8 @@ class Minimum(NamedTuple):
         return self.bound >= self.value
 
 
-def minimise(graph: Graph, deadline: Deadline, cutoff: float = math.inf) -> Minimum:
-    """Exact on narrow graphs. On others it stops once it stalls, or the bound reaches `cutoff`."""
+def minimise(graph: Graph, deadline: Deadline) -> Minimum:
+    """Exact on narrow graphs. On others it stops once it stalls."""
     picks: Picks | None = None
     value, bound = math.inf, -math.inf
     steps: list[Elimination | list[np.ndarray]] = []
@@ -70,7 +70,7 @@ def minimise(graph: Graph, deadline: Deadline, cutoff: float = math.inf) -> Mini
         kept = [np.flatnonzero(excess < lead) for excess in dual.excesses(reduced)]
         if not all(map(len, kept)):
             return Minimum(picks, value, value)
-        if bound >= cutoff or deadline.expired() or value - bound > (1 - LEAST_PROGRESS) * gap:
+        if bound == math.inf or deadline.expired() or value - bound > (1 - LEAST_PROGRESS) * gap:
             break
         steps.append(kept)
         graph = reduced.narrowed(kept)

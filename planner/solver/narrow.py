@@ -77,7 +77,7 @@ class PriceSearch:
     def _at(self, price: float) -> _Seen | None:
         best, room = self._best, self._part.memory.room
         self._price = price
-        found = minimise(self._part.priced(np.full(len(room), price)), best.deadline, best.cutoff)
+        found = minimise(self._part.priced(np.full(len(room), price)), best.deadline)
         # A high price makes the bound a small difference of large sums, so allow for rounding.
         best.raise_bound(found.bound - 2 * ROUNDING * price * float(room.sum()))
         if found.picks is None or found.value - found.bound > NARROW * abs(found.value):

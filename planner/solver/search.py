@@ -17,9 +17,8 @@ from planner.solver.reduction import Part, simplified
 # With at most this many variables, the ILP takes the whole problem, for this much work.
 SMALL_VARIABLES = 2000
 SMALL_WORK = 1.0
-# A larger problem is left once its cost is within this share of the bound, or this if `rough`.
+# A larger problem is left once its cost is within this share of the bound.
 CLOSE_ENOUGH = 1e-4
-ROUGHLY = 0.02
 # The ILP rounds costs, so even its proof leaves this share between cost and bound.
 ILP_ROUNDING = 1e-9
 MOST_WEIGHINGS = 30
@@ -31,38 +30,35 @@ CLEARANCE = 1e-9
 def solve(
     problem: Problem,
     *,
-    cutoff: float = math.inf,
     deadline: Deadline | None = None,
-    rough: bool = False,
     persist: bool = False,
 ) -> Solution | None:
     """The cheapest choices found within the limit; None if every assignment is forbidden.
 
-    If nothing fits, the answer has the least sum of usages, and is the cheapest of those. Once the
-    lower bound reaches `cutoff`, the best assignment at hand is returned, fitting or not. After
+    If nothing fits, the answer has the least sum of usages, and is the cheapest of those. After
     the deadline, the search only goes on until something fits. With no time limit the answer is
-    deterministic. A `rough` answer may be 2% worse, and saves the ILP. The effort is fixed unless
-    `persist` is set, which goes on until the deadline or a proof.
+    deterministic. The effort is fixed unless `persist` is set, which goes on until the deadline
+    or a proof.
     """
     deadline = deadline or Deadline()
     if problem.limit == math.inf:
-        found = minimise(problem.graph(), deadline, cutoff)
-        if found.picks is not None and found.bound >= min(cutoff, found.value):
-            return _solution(problem, found.picks, math.inf if found.is_proven else found.bound)
+        found = minimise(problem.graph(), deadline)
+        if found.picks is not None and found.is_proven:
+            return _solution(problem, found.picks, math.inf)
         if found.bound == math.inf:
             return None
-    solution = _within_limit(problem, cutoff, deadline, rough, persist)
+    solution = _within_limit(problem, deadline, persist)
     if solution is not None or problem.limit == math.inf:
         return solution
-    lightest = solve(_usage_as_cost(problem), deadline=deadline, rough=rough)
+    lightest = solve(_usage_as_cost(problem), deadline=deadline)
     if lightest is None:
         return None
     solution = _solution(problem, lightest.choices, math.inf)
     if solution.fits:  # the search above met only what misses the limit by rounding
         return replace(solution, lower_bound=minimise(problem.graph(), deadline).bound)
-    if cutoff == math.inf and not rough and problem.intervals is None:
+    if problem.intervals is None:
         tightest = replace(problem, limit=solution.usage)
-        solution = _within_limit(tightest, cutoff, deadline, rough, False) or solution
+        solution = _within_limit(tightest, deadline, False) or solution
     return replace(solution, fits=False, lower_bound=math.inf)
 
 
@@ -73,9 +69,7 @@ def _solution(problem: Problem, picks: Picks, bound: float) -> Solution:
     return Solution(choices, cost, usage, fits, min(bound, cost) if fits else bound)
 
 
-def _within_limit(
-    problem: Problem, cutoff: float, deadline: Deadline, rough: bool, persist: bool
-) -> Solution | None:
+def _within_limit(problem: Problem, deadline: Deadline, persist: bool) -> Solution | None:
     """As `solve`, but None if nothing fits."""
     paired = [edge.usages.ravel() for edge in problem.edges if edge.usages is not None]
     usages = joined([*problem.usages, *paired])
@@ -88,8 +82,8 @@ def _within_limit(
         part = Part.of(replace(problem, limit=problem.limit + margin))
         if not (part := part and simplified(part)):
             return None
-        best = Incumbent(part, cutoff, deadline)
-        _search(best, rough, persist)
+        best = Incumbent(part, deadline)
+        _search(best, persist)
         if best.picks is None or (not best.fits and best.bound == math.inf):
             return None
         bound = best.bound if bound is None else bound
@@ -99,10 +93,10 @@ def _within_limit(
     return None
 
 
-def _search(best: Incumbent, rough: bool, persist: bool) -> None:
+def _search(best: Incumbent, persist: bool) -> None:
     part = best.part
     is_small = ilp.size(part) <= SMALL_VARIABLES
-    share = ROUGHLY if rough else ROUNDING if is_small or persist else CLOSE_ENOUGH
+    share = ROUNDING if is_small or persist else CLOSE_ENOUGH
     prices = PriceSearch(best, share) if len(part.memory.room) <= 1 else None
     if prices:
         prices.try_unpriced()
@@ -111,7 +105,7 @@ def _search(best: Incumbent, rough: bool, persist: bool) -> None:
     if prices and prices.is_narrow and best.fits:
         prices.run()
     is_narrow = prices is not None and prices.is_narrow and best.fits
-    if not best.is_done(share) and not (rough and is_narrow):
+    if not best.is_done(share):
         if is_small:
             best.raise_bound(best.search(part, SMALL_WORK))
         elif prices and is_narrow:
@@ -119,7 +113,7 @@ def _search(best: Incumbent, rough: bool, persist: bool) -> None:
     share = max(share, ILP_ROUNDING)
     if not best.is_done(share) and (persist or not is_narrow):
         wide.search(best, share, persist)
-    if not best.fits and best.bound < (math.inf if best.picks is None else best.cutoff):
+    if not best.fits and best.bound < math.inf:
         # Nothing quick has found what fits, or shown that nothing does.
         costless = replace(part, graph=part.costless())
         answer = ilp.solve(costless, ceiling=math.inf, work=math.inf, deadline=Deadline())

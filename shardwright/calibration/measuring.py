@@ -13,7 +13,7 @@ from costmodel.cluster_keys import DTYPES
 from costmodel.collectives import call_rate
 from costmodel.presets import EXPECTED_ERRORS
 from executor import ranks
-from executor.calibration import kernels, traffic
+from executor.calibration import devices, kernels, traffic
 from executor.calibration.clock import Trial, in_rounds
 from executor.calibration.links import fit_links
 from executor.calibration.pool import Pool
@@ -69,7 +69,7 @@ def measure(effort: Effort) -> Findings:
     def fitted(cluster: Cluster) -> Findings:
         rates = {x: 2 * widths[x] ** 3 / s for x, (s,) in zip(DTYPES, peaks_s, strict=True)}
         timings = [x._replace(time_s=s) for x, (s,) in zip(untimed, exchanges_s, strict=True)]
-        ops = kernels.Kernels(chosen, probes_s, dtype)
+        ops = devices.Kernels(chosen, probes_s, dtype)
         cluster = ops.fit(cluster, rates)
         # A step's time has a collective in it, and a collective's has the host's overhead.
         cluster = fit_overheads(fit_links(cluster, timings, call_rate), steps_s)

@@ -14,10 +14,8 @@ EFFORT = Effort()
 
 def run_measuring(devices: int | None, options: LaunchOptions) -> Findings | None:
     """None on a rank that leaves the telling to another."""
-    request, work = (
-        commands.Request("", {}, {}, devices=devices),
-        functools.partial(_on_rank, devices),
-    )
+    request = commands.Request("", {}, {}, devices=devices)
+    work = functools.partial(_on_rank, devices)
 
     def as_sole_parent() -> Findings:
         return launching.start_ranks(work, commands.runnable_cluster(request).devices, options)

@@ -11,7 +11,7 @@ from costmodel.collectives import ALL_REDUCE, call_rate
 from costmodel.memory import FUSED_ADAMW
 from costmodel.regression import fit
 from executor.calibration.clock import Trial, now_s, together_s
-from executor.calibration.kernels import Prices, with_figures
+from executor.calibration.devices import Prices, with_figures
 from shardwright import api
 from shardwright.job import Job
 from shardwright.optimizers import build_optimizer

@@ -10,7 +10,7 @@ from costmodel.units import format_bytes, format_seconds
 from planner.kinds import INPUT
 from planner.plan import Plan, PlannedOp, Program
 from planner.screen import recomputed_text
-from planner.stage_views import slowest, stage_count, stage_timeline
+from planner.stage_views import slowest, stage_timeline
 from planner.timeline import repeats
 from planner.words import (
     bytes_change,
@@ -128,7 +128,7 @@ def _settings(first: Plan, second: Plan) -> list[Figure]:
         moved_again = (end for op in program.ops for end in op.ends if repeats(program, end))
         return {
             "cluster": printable(plan.cluster.name),
-            "stages": str(stage_count(program)),
+            "stages": str(program.stage_count),
             "mesh": mesh_text(plan.program.mesh),
             "mode": plan.mode,
             "optimizer": plan.optimizer,
@@ -181,7 +181,7 @@ def _changes(outline: Outline, other: Program, resplit: dict[int, Side | None]) 
 
     if program.stages or other.stages:
         time_s = other.time_s - program.time_s - sum(change.time_s for change in changes)
-        was, now = (Side((), "", counted(stage_count(p), "stage")) for p in (program, other))
+        was, now = (Side((), "", counted(p.stage_count, "stage")) for p in (program, other))
         name = "bubbles, sends, sums of gradients and what compute hides"
         changes += [Change(name, None, 1, was, now, time_s, 0)] * (abs(time_s) > 1e-12)
     else:
@@ -191,7 +191,7 @@ def _changes(outline: Outline, other: Program, resplit: dict[int, Side | None]) 
 
 def _totals(program: Program, ops: list[PlannedOp]) -> tuple[float, int]:
     """The time of these ops and what they keep, on a device of an average stage."""
-    runs, count = [op for op in ops for _ in op.stages or (0,)], stage_count(program)
+    runs, count = [op for op in ops for _ in op.stages or (0,)], program.stage_count
     return sum(x.time_s for x in runs) / count, sum(x.memory.total_bytes for x in runs) // count
 
 

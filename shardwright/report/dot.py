@@ -6,7 +6,6 @@ from costmodel.collectives import ALL_TO_ALL, SEND
 from costmodel.units import format_seconds
 from planner.plan import End, Plan, Program
 from planner.screen import savings_text
-from planner.stage_views import stage_count
 from planner.words import grid_text, printable, stages_text
 from shardwright.report.boxes import talking
 from shardwright.report.details import marks_of, split_family, strategy_of, work_s
@@ -44,7 +43,7 @@ _ARROWS = {
 
 def dot(plan: Plan) -> str:
     outline = Outline(plan.program)
-    grid = grid_text(stage_count(plan.program), plan.program.mesh)
+    grid = grid_text(plan.program.stage_count, plan.program.mesh)
     title = (
         f"{plan.cluster.name}, {'mesh ' * (not plan.program.stages)}{grid}: "
         f"{format_seconds(plan.step_time_s)} a step. All times are predicted."

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from costmodel.units import format_bytes, format_seconds
 from planner.plan import Plan
 from planner.rationale import Obstacle
-from planner.stage_views import busy_s, slowest, stage_count
+from planner.stage_views import busy_s, slowest
 from planner.words import counted, percent, printable
 from shardwright.report.details import work_s
 from shardwright.report.outline import Outline, span_name
@@ -94,7 +94,7 @@ def _repeated_work(plan: Plan) -> Iterator[Finding]:
         pairs = zip(op.splits, program.mesh, strict=True)
         repeats = math.prod(size for word, size in pairs if word == "whole")
         if op.is_major and repeats > 1:
-            wasted_s[index] = work_s(op) * (1 - 1 / repeats) / stage_count(program)
+            wasted_s[index] = work_s(op) * (1 - 1 / repeats) / program.stage_count
     if sum(wasted_s.values()) > _NOTICEABLE_WASTE * program.time_s:
         share = sum(wasted_s.values()) / program.time_s
         yield Finding(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from costmodel import redistribution
@@ -24,7 +24,7 @@ from planner.timeline import (
     peak_place,
     time_by_part,
 )
-from planner.words import axes_text, counted, kind_text, numbers_text, percent, printable
+from planner.words import axes_text, counted, kind_text, listed, percent, printable
 from shardwright.report.details import work_s
 from shardwright.report.outline import Outline, span_name
 
@@ -84,10 +84,8 @@ def against_text(time_s: float, other_s: float) -> str:
 
 def axes(plan: Plan) -> list[Axis]:
     """In a pipeline, those of the slowest stage."""
-    program, cluster = (
-        stage_program(plan.program, slowest(plan.program)),
-        plan.pipeline.stage_cluster,
-    )
+    program = stage_program(plan.program, slowest(plan.program))
+    cluster = plan.pipeline.stage_cluster
     mesh, calls = Mesh(cluster, program.mesh), program.collectives()
     compute_s = sum(map(work_s, program.ops))
     found = []
@@ -118,16 +116,12 @@ def expert_maps(outline: Outline) -> list[ExpertMap]:
             for rank, coordinates in enumerate(itertools.product(*map(range, program.mesh))):
                 devices[tuple(spread.held(coordinates))].append(rank)
             homes = [
-                (_listed("expert", experts), _listed("device", ranks))
+                (listed("expert", experts), listed("device", ranks))
                 for experts, ranks in sorted(devices.items())
             ]
             indices = [outline.index[op.name] for op in ops]
             found.append(ExpertMap(_name(outline, indices), indices[0], homes))
     return found
-
-
-def _listed(noun: str, numbers: Sequence[int]) -> str:
-    return f"{noun}{'s' * (len(numbers) > 1)} {numbers_text(numbers)}"
 
 
 def time_parts(events: list[Event]) -> dict[str, float]:

@@ -15,7 +15,7 @@ from planner.expert_placement import expert_lines
 from planner.plan import Plan
 from planner.screen import savings
 from planner.stage_table import schedule_name, stage_rows
-from planner.stage_views import fullest, slowest, stage_count, stage_timeline
+from planner.stage_views import fullest, slowest, stage_timeline
 from shardwright.report import overview
 from shardwright.report.details import split_family
 from shardwright.report.difference import batch_text, difference
@@ -35,7 +35,7 @@ def page(named: tuple[str, Plan], other: tuple[str, Plan] | None = None) -> str:
     """The page for a plan under a name, with how another differs from it."""
     name, plan = named
     program, outline = plan.program, Outline(plan.program)
-    timelines = [stage_timeline(program, stage) for stage in range(stage_count(program))]
+    timelines = [stage_timeline(program, stage) for stage in range(program.stage_count)]
     events = timelines[slowest(program)]
     changed = difference(plan, other[1], outline, (name, other[0])) if other else None
     script = "\n".join(_asset(f"{part}.js") for part in _SCRIPTS)

@@ -139,10 +139,8 @@ def _schedule(program: Program) -> dict[str, Any]:
 
 def _timeline(outline: Outline, events: list[Event]) -> dict[str, Any]:
     """Times are in microseconds."""
-    sorts, memories = (
-        _Numbered[tuple[str, str, bool, int, str, str, int, bool]](),
-        _Numbered[tuple[int, ...]](),
-    )
+    sorts = _Numbered[tuple[str, str, bool, int, str, str, int, bool]]()
+    memories = _Numbered[tuple[int, ...]]()
     rows = []
     for event in events:
         call = event.collective

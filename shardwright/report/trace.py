@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from planner.plan import Plan, Program
-from planner.stage_views import BUBBLE, stage_count, stage_timeline
+from planner.stage_views import BUBBLE, stage_timeline
 from planner.timeline import COPIES, HOST_COPIES, RECOMPUTE, Event, background_lane
 from planner.words import kind_text, memory_parts, printable
 from shardwright.report.overview import summed_text, unowned_name
@@ -22,7 +22,7 @@ def trace(plans: Sequence[tuple[str, Plan]]) -> str:
     for name, plan in plans:
         program = plan.program
         processes += [_schedule(name, program)] * bool(program.stages)
-        processes += [_records(name, program, stage) for stage in range(stage_count(program))]
+        processes += [_records(name, program, stage) for stage in range(program.stage_count)]
     records = [
         {"pid": number, **record} for number, own in enumerate(processes, 1) for record in own
     ]

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import coverage
 from benchmarks.coverage_trials import PASS, Trial
-from executor.launch import RunFailed
+from executor.outcomes import RunFailed
 
 
 def test_two_architectures_pass_with_their_work_split(monkeypatch, ranks):

@@ -117,3 +117,13 @@ def test_a_step_lists_its_transpose_only_where_a_gradient_comes_back():
 
     assert calls(backward=True) == [(ALL_GATHER, 4000, False), (REDUCE_SCATTER, 4000, True)]
     assert calls(backward=False) == [(ALL_GATHER, 4000, False)]
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_small_gather_has_its_own_latency_and_that_of_its_transpose(backward):
+    mesh, split, whole = mesh_of(4), layout("S0"), layout("R")
+    routes = Routes(Cargo((8, 8), 4, backward), mesh, frozenset([split, whole]), True)
+    there_s, back_s = (_rate(mesh, kind, (0,)).latency_s for kind in STEPS["SR"])
+    found = routes.gather_latencies_s([split], [whole], most_bytes=256).ravel().tolist()
+    assert found == [there_s, back_s * backward] and back_s > 0
+    assert not routes.gather_latencies_s([split], [whole], most_bytes=255).any()

@@ -192,10 +192,12 @@ def test_a_damaged_checkpoint_is_refused_on_all_ranks_and_changes_nothing(ranks,
     def damaged(pattern, change):
         folder = shutil.copytree(saved[0], tmp_path / str(len(list(tmp_path.iterdir()))))
         (path,) = folder.rglob(pattern)
-        path.write_bytes(change(path.read_bytes())) if change else path.unlink()
+        old = path.read_bytes()
+        path.write_bytes(change(old)) if change else path.unlink()
+        assert not change or path.read_bytes() != old, pattern
         return folder
 
-    weight = saved[1]["embedding.weight"][-1].numpy().tobytes()  # only rank 1 reads this row
+    weight = saved[1]["embedding.weight"][-1, -1].numpy().tobytes()  # only rank 1 reads it
     cases = {
         r"__1_0.distcp has 100 bytes": damaged("__1_*", lambda old: old[:100]),
         r"__0_0.distcp is missing": damaged("__0_*", None),

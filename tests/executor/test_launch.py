@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from costmodel.errors import ShardwrightError
-from executor.launch import ROOT, RunFailed, launch
+from executor.launch import launch
+from executor.outcomes import ROOT, RunFailed
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -1,4 +1,7 @@
+from collections import Counter
+
 import pytest
+import torch.distributed as dist
 from one_process import assert_trains_alike, cluster
 from small_models import TRANSFORMERS, Watch, images, tokens, transformer
 
@@ -12,9 +15,16 @@ TOLERANCE = 1e-5
 def assert_runs_the_planned_collectives(parallel, batch):
     with Watch() as watch:
         parallel.forward_backward(batch)
-    planned = parallel.plan.summary()["collectives"]
-    assert {kind: watch.count(kind) for kind in planned} == planned
-    assert watch.collectives.total() == sum(planned.values()) > 0
+    summary, everyones = parallel.plan.summary(), [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, watch.collectives)
+    per_stage = len(everyones) // summary["stages"]
+    for first in range(per_stage):  # the counts add up over one rank of each stage
+        watch.collectives = sum(everyones[first::per_stage], Counter())
+        assert {kind: watch.count(kind) for kind in summary["collectives"]} == summary[
+            "collectives"
+        ]
+        calls = watch.collectives.total() - watch.count("recv")
+        assert calls == sum(summary["collectives"].values()) > 0
 
 
 @pytest.mark.parametrize(("seed", "kind"), list(enumerate(TRANSFORMERS)))

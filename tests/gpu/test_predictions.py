@@ -19,7 +19,7 @@ from costmodel.layout import local_shape
 from executor.calibration.clock import now_s
 from executor.grid import Grid
 from executor.hardware import local_cluster
-from executor.runner import step_of
+from executor.runner import work_of
 from planner.kinds import PARAMETER, SOURCES
 from planner.timeline import timeline
 from shardwright.cli import main
@@ -73,7 +73,7 @@ def first_ranks_step(job, plan, device):
     """Its tensors, and a function that takes a step with AdamW. Collectives move nothing."""
     graph, program = planned_graph(job, plan), plan.program
     grid = Grid(program.mesh, torch.device(device))
-    run = step_of(plan, graph, program, grid, {})
+    run = work_of(plan, graph, program, grid, {})
 
     def made(op):
         layout = program.by_name[op.name].outputs[0].layout

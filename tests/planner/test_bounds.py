@@ -16,7 +16,7 @@ from costmodel.cluster_file import load_cluster
 from costmodel.mesh import Mesh
 from planner.abridging import abridge
 from planner.assemble import assemble, paths
-from planner.fitting import Fitted
+from planner.fitting import OneStage
 from planner.forms import Forms
 from planner.ledger import ALLOWANCE
 from planner.options import Options
@@ -86,7 +86,7 @@ def test_the_totals_never_exceed_what_a_program_takes(kind):
             prices[PASSES] = [generator.choice([0, 0, 0.5, 0.9]) for _ in PASSES]
             answer, _ = cheapest(statement, count, 0, prices, Deadline())
             for limit_bytes in 0, 2**40:  # the foot of its ladder, and the top
-                fitted = Fitted(statement, answer.choices, prices, limit_bytes)
+                fitted = OneStage(statement, answer.choices, prices, limit_bytes)
                 _, program = unfolder.unfold(fitted)
                 size = program.memory.total_bytes / (1 + ALLOWANCE)
                 worth = program.time_s + prices[MOMENTS].sum() * size

@@ -317,7 +317,7 @@ def test_when_nothing_fits_the_answer_is_the_cheapest_of_least_usage(kind):
             assert solution.cost == pytest.approx(cost[usage == usage.min()].min(), rel=1e-9)
 
 
-@pytest.mark.parametrize("options", [{}, {"cutoff": 0.0}, {"deadline": Deadline(0)}])
+@pytest.mark.parametrize("options", [{}, {"deadline": Deadline(0)}])
 def test_there_is_no_answer_only_if_everything_is_forbidden(options):
     outcomes = set()
     for seed in range(30):
@@ -346,17 +346,6 @@ def test_a_wide_gap_brings_in_choices_that_no_price_makes_the_best(monkeypatch):
     costs, usages = np.array([np.inf, 0.0, 7.0, 10.0]), np.array([0.0, 10.0, 5.0, 0.0])
     solution = solve(Problem([costs, costs], [usages, usages], [], limit=15))
     assert solution.cost == 7 and solution.lower_bound == pytest.approx(5)
-
-
-def test_a_cutoff_stops_the_search_only_once_the_bound_reaches_it():
-    stopped_early = 0
-    for problem, optimum in binding_problems("edge usages", range(10)):
-        assert_optimal(problem, solve(problem, cutoff=1.01 * optimum), optimum)
-        solution = solve(problem, cutoff=0.9 * optimum)
-        assert_honest(problem, solution, optimum)
-        assert solution.lower_bound >= 0.9 * optimum * (1 - 1e-11)
-        stopped_early += not solution.fits
-    assert stopped_early
 
 
 @pytest.mark.parametrize("kind", ["forbidden entries", "edge usages", "intervals", "followers"])

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from executor import slurm
-from executor.launch import ROOT
+from executor.outcomes import ROOT
 from shardwright.cli import main
 
 JOB = """

@@ -10,7 +10,7 @@ from costmodel.cluster import every_collective
 from costmodel.cluster_file import load_cluster
 from costmodel.cluster_keys import DTYPES
 from costmodel.collectives import KINDS, call_rate
-from executor.calibration import kernels, traffic
+from executor.calibration import devices, traffic
 from executor.calibration.links import Group, Timing, fit_links, predicted_s
 from executor.calibration.probes import probes
 from shardwright.calibration import on_ranks
@@ -54,7 +54,7 @@ def test_a_devices_figures_are_found_again_from_its_times(name, width, dtype):
     )
     truth = dataclasses.replace(start, device=device)
     chosen = probes(width, torch.device(device.kind))
-    ops = kernels.Kernels(chosen, [()] * len(chosen), getattr(torch, dtype))
+    ops = devices.Kernels(chosen, [()] * len(chosen), getattr(torch, dtype))
     ops.timed = [each._replace(times_s=ops.predicted_s(truth, [each])) for each in ops.timed]
     found = ops.fit(start, {each: 0.65 * device.rate(each) for each in DTYPES})
 

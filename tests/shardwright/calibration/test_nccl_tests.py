@@ -10,7 +10,7 @@ import pytest
 
 from costmodel.cluster_file import load_cluster
 from costmodel.collectives import wire_rate
-from executor.launch import ROOT
+from executor.outcomes import ROOT
 from shardwright.calibration.nccl_tests import read_tests
 from shardwright.cli import main
 

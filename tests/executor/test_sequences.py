@@ -63,7 +63,12 @@ def test_the_search_splits_by_sequence_around_attention_and_by_head_inside(
         batch["labels"][:, : LENGTH // 3] = -100  # a prompt: one rank has no target at all
         # transformers computes some norms and losses in float32, whatever the model's dtype.
         parallel = assert_trains_alike(model, [batch], tolerance=1e-5, cluster=cluster)
-        assert splits(parallel, "_proj:linear") == {"sequence"}
+        for name in "o_proj", "gate_proj", "up_proj", "down_proj":
+            assert splits(parallel, f"{name}:linear") == {"sequence"}
+        # With two devices to a group of heads, one gather is less than three all-to-alls.
+        assert splits(parallel, "_proj:linear") - {"sequence"} == (
+            {"head"} if heads == 6 else set()
+        )
         assert splits(parallel, "attention#") <= {"head", "query head"}
         with Watch() as watch, Kernels() as kernels:
             parallel.forward_backward(batch)

@@ -23,6 +23,7 @@ from planner.capture.export import Purpose, Subject
 from planner.capture.variants import Variants
 from planner.graph import Graph
 from planner.options import BF16, DATA, FSDP, FULL, NONE, TENSOR, Options
+from planner.placement import placed_ops
 from planner.plan import Program
 from planner.search import search
 from planner.solver import Deadline
@@ -174,11 +175,20 @@ def _graph(run: Run) -> Graph:
     return variants.at(batch, batch.shapes, Purpose.TRAIN).graph(batch.tensors)
 
 
+def _even_cuts(graph: Graph, run: Run) -> tuple[int, ...]:
+    """The measured pipelines give every stage as many layers, whatever the last one adds."""
+    if run.stages > run.sizes.layers:
+        return ()
+    modules = [op.module for op in placed_ops(graph)]
+    firsts = (stage * run.sizes.layers // run.stages for stage in range(1, run.stages))
+    return tuple(modules.index(f"blocks.{layer}.norm1") for layer in firsts)
+
+
 @collector.paused()
 def _prediction(graph: Graph, run: Run, cluster: Cluster) -> Prediction:
     def planned(limit_bytes: float) -> Program:
-        options = run.options(limit_bytes)
-        return search(graph, cluster, options, (), Deadline(None), baselines=False).program
+        given = graph, cluster, run.options(limit_bytes), (), Deadline(None)
+        return search(*given, baselines=False, cuts=_even_cuts(graph, run)).program
 
     try:
         program, room_bytes = planned(_NO_LIMIT_BYTES), cluster.device.memory_bytes

@@ -1,13 +1,13 @@
 """What GPUs and their links reach in practice. `python -m benchmarks.fit_presets` writes this."""
 
 FIGURES = {
-    "A100.attention_efficiency": 0.312,
-    "A100.matmul_efficiency": 0.764,
+    "A100.attention_efficiency": 0.316,
+    "A100.matmul_efficiency": 0.767,
     "H100.attention_efficiency": 0.18,
-    "H100.matmul_efficiency": 0.66,
-    "gpu.launch_s": 4.66e-05,
-    "gpu.memory_efficiency": 0.929,
-    "gpu.overlap": 0.687,
+    "H100.matmul_efficiency": 0.662,
+    "gpu.launch_s": 4.67e-05,
+    "gpu.memory_efficiency": 0.841,
+    "gpu.overlap": 0.665,
     "link.latency_s": 7.67e-07,
     "link.ramp": 1.28,
     "network.efficiency": 0.813,

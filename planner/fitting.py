@@ -97,8 +97,6 @@ class Fitted(abc.ABC):
 
 
 class OneStage(Fitted):
-    """In one stage."""
-
     def __init__(
         self, statement: Statement, choices: Choices, prices: np.ndarray, limit_bytes: int
     ) -> None:

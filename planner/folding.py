@@ -86,10 +86,10 @@ class Folded:
         self._order = [op for op, _ in running_order(graph)]
         self._windows, self.crest = windows(graph), self._crest()
         last = self._order.index(self.crest) if self.crest else len(self._order)
-        self._after_turn = set(self._order[last + 1 :])
+        self._after_crest = set(self._order[last + 1 :])
         self.learned = graph.downstream_of(PARAMETER)  # these run on one micro-batch at a time
         self._rush, self._rush_repeats = self._busiest_window()
-        self._turn_multiples: dict[frozenset[str], float] = {}
+        self._crest_multiples: dict[frozenset[str], float] = {}
         self.kin = [self._kin(ops) for ops in self.nodes]
         self.wires = self._wires()
 
@@ -121,7 +121,7 @@ class Folded:
         return Tally(
             copies,
             copies * hides,
-            copies * (op not in self._after_turn),
+            copies * (op not in self._after_crest),
             copies * (after <= 0) - (after == 0),
             hides and after in (0, 1),
             hides and after == (0 if self._rush_repeats else -1),
@@ -135,10 +135,10 @@ class Folded:
             op.inputs[at].local_bytes(strategy.inputs[at], mesh.shape)
             for at in op.autograd.differentiable
         )
-        if split not in self._turn_multiples:
+        if split not in self._crest_multiples:
             found = footprint(self.form.setting.roles[op], strategy, mesh)
-            self._turn_multiples[split] = 4 * found.backward_bytes // max(size, 1) / 4
-        return size * self._turn_multiples[split]
+            self._crest_multiples[split] = 4 * found.backward_bytes // max(size, 1) / 4
+        return size * self._crest_multiples[split]
 
     def _busiest_window(self) -> tuple[int, bool]:
         sizes, repeated = Counter[int](), set()

@@ -57,13 +57,13 @@ class Form:
 class Forms:
     """Each is built when first asked for."""
 
-    def __init__(self, abridged: Abridged, options: Options) -> None:
+    def __init__(self, abridged: Abridged, options: Options, cuts: tuple[int, ...] = ()) -> None:
         self.abridged, self._options = abridged, options
         self._split = functools.cache(functools.partial(split_rows, abridged.graph))
         self.at = functools.cache(self._form)
         self.alone = functools.cache(self._alone)
         chain = functools.cache(functools.partial(Chain, abridged))
-        self._chain = functools.cache(lambda stages: chain(cut_points(abridged.whole, stages)))
+        self._chain = functools.cache(lambda n: chain(cuts or cut_points(abridged.whole, n)))
         self.splits = functools.cache(self._splits)
         self.plain = self.at(options.micro_batches or 1)
 

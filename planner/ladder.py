@@ -77,12 +77,13 @@ class Ladder:
         self.counted_bytes = sizes_bytes.max(axis=1)  # their peaks, as far as the totals can tell
         self.refunded_bytes = np.cumsum([0, *(each.size_bytes for each in self.refunds)])
 
-    def corners(self, most: int, slight_s: float) -> list[int]:
-        """The landings between which time and bytes are most nearly a straight line."""
+    def corners(self, most: int, slight_s: float, first: int = 0) -> list[int]:
+        """The landings, from `first`, between which time and bytes are most nearly a straight line."""
         sizes, times_s = self.refunded_bytes, np.cumsum([0, *(x.time_s for x in self.refunds)])
-        found = sorted({0, len(self.refunds)})
+        found = sorted({first, len(self.refunds)})
         while len(found) < most:
             above_s = times_s - np.interp(sizes, sizes[found], times_s[found])
+            above_s[:first] = 0
             if above_s.max() <= slight_s:
                 break
             bisect.insort(found, int(above_s.argmax()))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from costmodel.mesh import Mesh
 from planner import expert_pricing, kinds
 from planner.graph import Graph, Op
 from planner.kernels import arithmetic_s, passes
+from planner.launches import Launches, backward_kernels
 from planner.retention import Retention
 from planner.rules import factors_of, needs_whole_gradient
 from planner.rules.factors import Factors
@@ -60,26 +61,28 @@ class Role:
     sparse_rows: int | None  # for a table with a sparse gradient: how many lookups a step makes
     micro_batches: int
     hosted: tuple[bool, ...]  # for an op on the host, which of its tensors stay there
+    launches: Launches | None
 
     @functools.cached_property
     def _hash(self) -> int:
-        return hash((self.signature, self.backward, self.charged_outputs))
+        return hash((self.signature, self.backward, self.charged_outputs, self.launches))
 
     def __hash__(self) -> int:
         return self._hash
 
 
-def roles(graph: Graph, retention: Retention) -> dict[Op, Role]:
+def roles(graph: Graph, retention: Retention, launches: Mapping[Op, Launches]) -> dict[Op, Role]:
     """Each op's role; equal ones are one object."""
     distinct: dict[Hashable, Role] = {}
     found = {}
     for op in graph.ops:
         rows = lookups(graph, op) if graph.has_sparse_gradient(op) else None
         hosted = tuple(x in graph.weights for x in (*op.inputs, *op.outputs)) if op.on_host else ()
-        key = op.signature, graph.runs_backward(op), retention.charged_outputs(op), rows, hosted
+        saved, charged = retention.charged_outputs(op), launches.get(op)
+        key = op.signature, graph.runs_backward(op), saved, rows, hosted, charged
         if key not in distinct:
             signature = factors_of(op), op.signature
-            distinct[key] = Role(op, signature, *key[1:4], graph.micro_batches, hosted)
+            distinct[key] = Role(op, signature, *key[1:4], graph.micro_batches, hosted, charged)
         found[op] = distinct[key]
     return found
 
@@ -147,7 +150,8 @@ def _price(role: Role, strategy: Strategy, mesh: Mesh, optimizer: str) -> Cost:
     flops, most = (factors.flops or 0.0) * share, max(elements)
     forward_passes, backward_passes = passes(op)
     work_s = arithmetic_s(device, op, flops, most, backward=False)
-    forward_s = kernel_time_s(device, work_s, forward_passes * sum(sizes))
+    there, back = role.launches or (None, None)
+    forward_s = kernel_time_s(device, work_s, forward_passes * sum(sizes), 1, there)
 
     backward_s, saved_bytes = 0.0, 0
     if role.backward:
@@ -155,10 +159,9 @@ def _price(role: Role, strategy: Strategy, mesh: Mesh, optimizer: str) -> Cost:
         flops = flops * products if rule.backward_flops is None else rule.backward_flops * share
         work_s = arithmetic_s(device, op, flops, most, backward=True)
         saved = (*op.autograd.saved_inputs, *(count + at for at in op.autograd.saved_outputs))
-        # A product makes each operand's gradient in a kernel of its own, from the result's.
-        kernels = max(1, len(gradients)) if rule.is_product else 1
+        kernels = backward_kernels(op)
         traffic = kernels * outputs_bytes + sum(sizes[at] for at in saved) + gradient_bytes
-        backward_s = kernel_time_s(device, work_s, backward_passes * traffic, kernels)
+        backward_s = kernel_time_s(device, work_s, backward_passes * traffic, kernels, back)
         other = op.autograd.other_saved_bytes if rule.saved_bytes is None else rule.saved_bytes
         saved_bytes = math.ceil(other * share)
     saved_bytes += sum(

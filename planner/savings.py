@@ -77,5 +77,5 @@ class Saving:
         if self.units:
             self.retention = Retention(graph, self.schedule.repeated)
             # A dropped op holds for a while what it would have saved.
-            kept = roles(graph, self.retention)
+            kept = roles(graph, self.retention, setting.launches)
             self.roles = kept | {op: self.roles[op] for op in kept if op in self.schedule.dropped}

@@ -50,13 +50,15 @@ def search(
     deadline: Deadline,
     *,
     baselines: bool = True,
+    cuts: tuple[int, ...] = (),
 ) -> Outcome:
+    """Given `cuts`, which are places among the placed ops, a pipeline takes only those."""
     stages = _possible(options.stage_counts(cluster), graph)
     demands = resolve_pins(graph, options, cluster.devices // stages[0], modules)
     abridged, device = abridge(graph, demands), cluster.device
 
     def on(cluster: Cluster) -> _Search:
-        given = cluster, options, stages, demands, deadline, baselines
+        given = cluster, options, stages, demands, deadline, baselines, cuts
         try:
             return _Search(abridged, *given).run()
         except UnlikeTwins:
@@ -90,13 +92,14 @@ class _Search:
         demands: Demands,
         deadline: Deadline,
         baselines: bool,
+        cuts: tuple[int, ...],
     ) -> None:
         graph, self._stages = abridged.whole, stages
         self._wanted = (*BASELINES, PIPELINED) if baselines else ()
         self._graph, self._cluster, self._options = graph, cluster, options
         self._deadline, self._demands = deadline, demands
         self._limit_bytes = options.memory_bytes or cluster.device.usable_bytes
-        self._forms = Forms(abridged, options)
+        self._forms = Forms(abridged, options, cuts)
         overlaps = cluster.device.overlap > 0
         self._unpinned = Pinned(self._forms, {}, overlaps)
         self._pinned = Pinned(self._forms, demands, overlaps) if demands else self._unpinned

@@ -8,6 +8,7 @@ from costmodel.layout import Layout
 from costmodel.mesh import Mesh
 from costmodel.routes import Cargo, Routes, routes
 from planner.graph import Graph, Op, Use, Value
+from planner.launches import spread_launches
 from planner.pins import Demands, satisfies
 from planner.pricing import roles
 from planner.retention import Leg, Retention
@@ -23,13 +24,14 @@ class Setting:
         self.graph, self.optimizer, self.alltoall = graph, optimizer, alltoall
         self.parts = Subdimensions(graph)
         self.retention = Retention(graph)
-        self.roles = roles(graph, self.retention)
+        self.launches = spread_launches(graph)
+        self.roles = roles(graph, self.retention, self.launches)
 
     def within(self, graph: Graph) -> "Setting":
         """For one stage's graph. Only the whole one can tell which splits are the batch's."""
         part = copy.copy(self)
         part.graph, part.retention = graph, Retention(graph)
-        part.roles = roles(graph, part.retention)
+        part.roles = roles(graph, part.retention, self.launches)
         for op in graph.ops:
             self.parts.options.setdefault(op, (WHOLE,))
         return part

@@ -40,8 +40,14 @@ class Staged(Fitted):
         balance = balancer.balance([at(self._landings[0])], math.inf)
         self.is_rich = balance.peak_bytes <= limit_bytes
         if not self.is_rich:
-            self._landings = ladder.corners(_MOST_LANDINGS, _SLIGHT * balance.time_s)
+            slight_s = _SLIGHT * balance.time_s
+            self._landings = ladder.corners(_MOST_LANDINGS, slight_s)
             balance = balancer.balance(list(map(at, self._landings)), limit_bytes)
+            # Look closer at the part of the ladder that the stages turn out to use.
+            if below := int(balance.levels.min()):
+                closer = ladder.corners(_MOST_LANDINGS, slight_s, self._landings[below])
+                self._landings = self._landings[:below] + closer
+                balance = balancer.balance(list(map(at, self._landings)), limit_bytes)
         self._balance, self.peak_bytes = balance, balance.peak_bytes
         self.fits = self.peak_bytes <= limit_bytes + 1
         foot_bytes = (1 + ALLOWANCE) * ladder.counted_bytes[0]

@@ -6,6 +6,7 @@ import os
 import tempfile
 import time
 import traceback
+import warnings
 
 import cloudpickle
 
@@ -74,7 +75,8 @@ def _serve(rank, size, folder, pipe):
             os._exit(0)
         try:
             function, args = cloudpickle.loads(message)
-            reply = cloudpickle.dumps((True, function(*args)))
+            with warnings.catch_warnings():  # one test's filters must not reach the next
+                reply = cloudpickle.dumps((True, function(*args)))
         except BaseException:
             reply = cloudpickle.dumps((False, traceback.format_exc()))
         pipe.send_bytes(reply)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from planner.graph import Op, Value
-from planner.rules.reductions import normaliser_exchange, split_log_softmax
+from planner.rules.reductions import normaliser, normaliser_exchange, split_log_softmax
 from planner.rules.rule import (
     Exchange,
     IndexRange,
@@ -111,7 +111,9 @@ class _ClassLoss:
         scores, target, weight = args["self"], args["target"], args.get("weight")
         target = target if self.soft else target.long()  # as bytes, -100 would equal class 156
         loss: torch.Tensor
-        if site.is_split("c"):
+        if site.is_split("c") and self.takes_logits and not (self.soft or self.smoothing):
+            loss = self._of_local_targets(site, scores, target, weight)
+        elif site.is_split("c"):
             loss = self._of_local_classes(site, scores, target, weight)
         else:
             # Each row's loss, as a sum of them can overflow a 16-bit float where a mean doesn't.
@@ -126,6 +128,21 @@ class _ClassLoss:
         elif self.reduction == MEAN:
             loss = loss / self.count
         return loss.to(self.dtype)
+
+    def _of_local_targets(
+        self, site: Site, logits: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None
+    ) -> torch.Tensor:
+        """It normalises only the targets' logits, so it takes no more memory than the whole op."""
+        highest, rest = (x.flatten() for x in normaliser(site, self.normaliser, logits, self.dim))
+        classes, here = (x.flatten() for x in site.localise(target, "c"))
+        here = here & (target.flatten() != self.ignored)
+        rows, classes = torch.arange(len(here), device=here.device), classes.where(here, 0)
+        # Unlike a gather, indexing doesn't keep the logits for backward.
+        picked = logits.movedim(self.dim, -1).reshape(len(rows), site.size("c"))[rows, classes]
+        loss = (rest - (picked - highest)).where(here, 0)
+        if weight is not None:
+            loss = loss * site.share(weight, "c")[classes].to(loss.dtype)
+        return loss.view(target.shape)
 
     def _of_local_classes(
         self, site: Site, scores: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None

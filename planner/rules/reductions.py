@@ -76,18 +76,18 @@ def multinomial(op: Op) -> Rule:
 
 
 def normaliser_exchange(over: str, per: str, dtype: torch.dtype) -> Exchange:
-    """Each device's maximum and sum of exponentials, for `_normaliser`."""
+    """Each device's maximum and sum of exponentials, for `normaliser`."""
     return Exchange(over, per, 2, torch.promote_types(dtype, torch.float32), stacked=True)
 
 
-def _normaliser(
+def normaliser(
     site: Site, exchange: Exchange, logits: torch.Tensor, dim: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The logsumexp over a split dimension, which it keeps, as the maximum and the rest."""
     logits = logits.to(exchange.dtype)
     # The floor keeps a shard that is all -inf from giving NaN.
     peak = logits.detach().amax(dim, keepdim=True).clamp_min(torch.finfo(exchange.dtype).min)
-    total = (logits - peak).exp().sum(dim, keepdim=True)
+    total = (logits - peak).exp_().sum(dim, keepdim=True)
     peaks, totals = site.exchange(exchange, torch.stack([peak, total])).unbind(1)
     highest = peaks.detach().amax(0)
     return highest, (totals * (peaks.detach() - highest).exp()).sum(0).log()
@@ -96,7 +96,7 @@ def _normaliser(
 def split_log_softmax(
     site: Site, exchange: Exchange, logits: torch.Tensor, dim: int
 ) -> torch.Tensor:
-    highest, rest = _normaliser(site, exchange, logits, dim)
+    highest, rest = normaliser(site, exchange, logits, dim)
     # In this order, since a row that is all masked has a maximum that would swallow the rest.
     return logits - highest - rest
 
@@ -112,7 +112,7 @@ def logsumexp(op: Op) -> Rule:
     def local(site: Site, args: dict[str, Any]) -> Any:
         if not site.is_split(exchange.over):
             return site.call(args)
-        highest, rest = _normaliser(site, exchange, args["self"], dim)
+        highest, rest = normaliser(site, exchange, args["self"], dim)
         return (highest + rest).reshape(site.shape).to(dtype)
 
     return Rule(spec, exchanges=(exchange,), local=local)

@@ -1,5 +1,6 @@
 """A stage as the report rebuilds it from a plan must be the stage that its ranks run."""
 
+import dataclasses
 from collections import Counter
 
 import pytest
@@ -19,6 +20,11 @@ def forward(net, x):
     return net.tied(net.blocks(first) * x.sigmoid() + first).square().mean()
 
 
+def untimed(calls):
+    """A tied weight is shown with the share of a convoy's latency that its first stage has."""
+    return Counter(dataclasses.replace(call, time_s=0.0) for call in calls)
+
+
 @pytest.mark.parametrize(("seed", "stages", "count"), [(0, 2, 4), (1, 4, 2), (2, 4, 4), (3, 2, 1)])
 def test_each_stages_events_are_those_of_its_real_program(monkeypatch, seed, stages, count):
     graphs, search = [], planning.search
@@ -32,7 +38,9 @@ def test_each_stages_events_are_those_of_its_real_program(monkeypatch, seed, sta
         events, real = stage_timeline(program, stage), stage_part(plan, graph, program, stage)[1]
         calls = Counter(e.collective for e in events for _ in range(e.runs) if e.collective)
         planned = Counter(c for c in real.collectives() if c is not real.loss_reduction)
-        assert {call: n for call, n in calls.items() if call.axes} == planned
+        assert untimed(call for call in calls.elements() if call.axes) == untimed(
+            planned.elements()
+        )
         sends = sum(n for call, n in calls.items() if call.kind == "send")
         assert sends == dict(figures.calls)["send"]
         assert max(e.memory.total_bytes for e in events) == figures.memory.total_bytes

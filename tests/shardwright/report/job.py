@@ -39,12 +39,13 @@ class Block(nn.Module):
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
+        self.gain = nn.Parameter(torch.ones(WIDTH))  # so the first block, too, returns a gradient
         self.blocks = nn.Sequential(*(Block() for _ in range(BLOCKS)))
         self.odd = nn.ModuleDict({name: nn.Linear(WIDTH, WIDTH) for name in (MARKUP, SHELL)})
         self.head = nn.Linear(WIDTH, CLASSES, bias=False)
 
     def forward(self, x, labels):
-        x = self.blocks(x)
+        x = self.blocks(x * self.gain)
         x = self.odd[MARKUP](x)  # </script><img src=x onerror=alert(2)>
         x = Halve.apply(self.odd[SHELL](x))
         return F.cross_entropy(self.head(x).flatten(0, 1), labels.flatten())

@@ -39,7 +39,7 @@ def llama(ranks: int, large: bool) -> shardwright.Job:
 
 def resnet50(ranks: int, large: bool) -> shardwright.Job:
     config = hf_files.import_transformers().AutoConfig.for_model(
-        "resnet", image_size=224 if large else 96, num_labels=1000
+        "resnet", image_size=224, num_labels=1000
     )
     return hf.job_from_config(config, batch=(128 if large else 4) * ranks)
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_store
 
 from costmodel.errors import ShardwrightError, first_line
+from executor.heap import keep_freed_memory
 from executor.joining import PATIENCE, local_gpu, start_group
 
 Result = TypeVar("Result")
@@ -31,6 +32,7 @@ def start() -> torch.device:
         start_group()
         _prefix = "shardwright"
     if "nccl" not in dist.get_backend() or not torch.cuda.is_available():
+        keep_freed_memory()
         return torch.device("cpu")
     torch.cuda.set_device(local_gpu(dist.get_rank()))
     return torch.device("cuda", torch.cuda.current_device())

@@ -78,7 +78,7 @@ class Ladder:
         self.refunded_bytes = np.cumsum([0, *(each.size_bytes for each in self.refunds)])
 
     def corners(self, most: int, slight_s: float, first: int = 0) -> list[int]:
-        """The landings, from `first`, between which time and bytes are most nearly a straight line."""
+        """From `first` on, the landings between which time is most nearly linear in bytes."""
         sizes, times_s = self.refunded_bytes, np.cumsum([0, *(x.time_s for x in self.refunds)])
         found = sorted({first, len(self.refunds)})
         while len(found) < most:

@@ -39,9 +39,9 @@ def spread_launches(graph: Graph) -> dict[Op, Launches]:
     stretches: defaultdict[Hashable, list[Op]] = defaultdict(list)
     for op, window in windows(graph).items():
         is_plain = op.target and not (op.is_view or op.on_host or op.kind == kinds.EXPERTS)
-        if is_plain and op in learned and not op.name.startswith(kinds.FOR_MICRO_BATCHES):
-            if op.is_inserted or weights.isdisjoint(op.outputs):
-                stretches[block_of.get(op, window)].append(op)
+        is_models = op in learned and not op.name.startswith(kinds.FOR_MICRO_BATCHES)
+        if is_plain and is_models and (op.is_inserted or weights.isdisjoint(op.outputs)):
+            stretches[block_of.get(op, window)].append(op)
     found: dict[Op, Launches] = {}
     for ops in stretches.values():
         works = [_work(graph, op) for op in ops]

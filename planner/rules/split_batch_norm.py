@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from planner import torch_internals
-
 aten = torch.ops.aten
 Sum = Callable[[torch.Tensor], torch.Tensor]  # over the devices
 
@@ -27,10 +25,13 @@ def _precise(image: torch.Tensor) -> torch.Tensor:
 
 def statistics(image: torch.Tensor, count: int, total: Sum, centring: Sum | None) -> Statistics:
     image = _precise(image.detach())
-    if image.is_cpu and not torch_internals.is_fake(image):  # var_mean is many times slower there
-        mean, variance = torch.batch_norm_update_stats(image, None, None, 0.0)
+    others = [0, *range(2, image.dim())]
+    if image.is_cpu:  # var_mean and batch norm's own statistics are several times slower there
+        mean = image.mean(others, keepdim=True)
+        centred = image - mean
+        mean, variance = mean.flatten(), centred.mul_(centred).mean(others)
     else:
-        variance, mean = torch.var_mean(image, [0, *range(2, image.dim())], correction=0)
+        variance, mean = torch.var_mean(image, others, correction=0)
     share = image.numel() / image.shape[1] / count
     centre = centring(mean * share) if centring else None
     moments = torch.stack([mean if centre is None else mean - centre, variance]).double()
@@ -70,10 +71,11 @@ class Normalise(torch.autograd.Function):
         image, gradient, eps = _precise(image), _precise(gradient), ctx.eps
         inverse, wanted = (variance + eps).rsqrt_(), ctx.needs_input_grad[:3]
         given = gradient, image, scale, mean, variance, mean, inverse
-        back, *sums = aten.native_batch_norm_backward(*given, False, eps, [wanted[0], True, True])
+        back, *sums = aten.native_batch_norm_backward(*given, False, eps, [False, True, True])
         if wanted[0]:
-            totals = ctx.total(torch.stack(sums).double()).to(mean.dtype)
-            slope, shift = totals * (scale * inverse).div_(-ctx.count)
-            back += torch.native_batch_norm(image, slope, shift, mean, variance, False, 0.0, eps)[0]
+            totals, gain = ctx.total(torch.stack(sums).double()).to(mean.dtype), scale * inverse
+            slope, shift = totals * (gain / -ctx.count)
+            back = torch.native_batch_norm(image, slope, shift, mean, variance, False, 0.0, eps)[0]
+            back.addcmul_(gradient, gain.view(-1, *[1] * (image.dim() - 2)))
         found = (x if flag else None for x, flag in zip((back, *sums), wanted, strict=True))
         return *found, None, None, None

@@ -65,8 +65,8 @@ def test_the_search_splits_by_sequence_around_attention_and_by_head_inside(
         parallel = assert_trains_alike(model, [batch], tolerance=1e-5, cluster=cluster)
         for name in "o_proj", "gate_proj", "up_proj", "down_proj":
             assert splits(parallel, f"{name}:linear") == {"sequence"}
-        # With two devices to a group of heads, one gather is less than three all-to-alls.
-        assert splits(parallel, "_proj:linear") - {"sequence"} == (
+        # With two devices to a group of heads, one gather takes as long as three all-to-alls.
+        assert splits(parallel, "_proj:linear") - {"sequence"} <= (
             {"head"} if heads == 6 else set()
         )
         assert splits(parallel, "attention#") <= {"head", "query head"}

@@ -197,7 +197,7 @@ def test_the_wide_search_has_a_true_bound_and_nearly_always_the_optimum(kind):
     optimal = []
     for problem, optimum in itertools.islice(binding_problems(kind, itertools.count()), 4):
         part = simplified(Part.of(replace(problem, limit=problem.limit * (1 + 1e-13) + 1e-3)))
-        best = Incumbent(part, math.inf, Deadline())
+        best = Incumbent(part, Deadline())
         if part.graph.costs:
             wide.search(best, 1e-9, persist=False)
             assert best.bound <= optimum * (1 + 1e-11)

@@ -51,6 +51,7 @@ class Frontier:
         self._limit_bytes, self._deadline, self._tell = limit_bytes, deadline, tell
         self.best: Fitted | None = None
         self.best_in_one_stage: Fitted | None = None
+        self.offered: list[Fitted] = []
         self.is_cut_short = False
         self._hopes: dict[Fitted | None, float] = {}
         self._priced: dict[int, Relaxation] = {}  # the latest pipeline with this inner axis
@@ -66,6 +67,7 @@ class Frontier:
     def offer(self, fitted: Fitted | None) -> None:
         if fitted:
             self.best = _better(self.best, fitted)
+            self.offered.append(fitted)
         if fitted and fitted.pipeline.stages == 1:
             self.best_in_one_stage = _better(self.best_in_one_stage, fitted)
 

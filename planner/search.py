@@ -27,6 +27,7 @@ from planner.unfolding import Unfolder, UnlikeTwins
 
 # In a graph of more ops, a baseline that is slower than the plan keeps its abridged figures.
 _MOST_OPS_FOR_BASELINES = 1500
+_LETDOWN = 0.02  # of a plan, once it is written out, for a runner-up to be written out too
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ class _Search:
         else:
             frontier = self._automatic() if self._options.mode == AUTO else self._in_style()
             self._is_cut_short |= frontier.is_cut_short
-            self._setting, self._program = self._chosen(frontier.best)
+            self._setting, self._program = self._chosen(frontier)
             self._bound_s = float(min(frontier.bound_s, self._program.time_s))
         self.fits = self._program.memory.total_bytes <= self._limit_bytes
         styles = (words for words in self._wanted if words in self._styles and self.fits)
@@ -200,11 +201,14 @@ class _Search:
     def _tell(self, frontier: Frontier) -> None:
         self._progress.tell(frontier.best, frontier.bound_s)
 
-    def _chosen(self, best: Fitted | None) -> tuple[Setting, Program]:
+    def _chosen(self, frontier: Frontier) -> tuple[Setting, Program]:
         """Written out for the whole graph, where a style may turn out to be the better one."""
-        if best is None:
+        if (best := frontier.best) is None:
             raise self._impossible()
         rank = self._rank(best)
+        for rival in sorted(frontier.offered, key=lambda rival: rival.rank):
+            if rival.fits and rival.rank < (rank.is_too_large, rank.size * (1 - _LETDOWN)):
+                best, rank = (rival, other) if (other := self._rank(rival)) < rank else (best, rank)
         for seed in sorted(self._seeds, key=lambda seed: seed.rank):
             if seed.rank < (rank.is_too_large, rank.size * (1 + NOTICEABLE)) or self._is_small:
                 best, rank = (seed, other) if (other := self._rank(seed)) < rank else (best, rank)

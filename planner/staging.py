@@ -69,14 +69,15 @@ class Staged(Fitted):
             assignment = self._unfolded(setting, twins)
         placement = place(graph, pipeline.stages, self._chain.stages_by_name(self._balance.ends))
         stages = Stages(setting, assignment, paths(setting, assignment), pipeline, placement)
-        programs, decided = [], Decisions()  # stages that share an op treat it alike
-        for stage, level in enumerate(self._balance.levels):
+        # Stages that share a block treat it alike, so the one that is shortest of memory decides.
+        programs, decided = {}, Decisions()
+        for stage, level in sorted(enumerate(self._balance.levels), key=lambda pair: pair[1]):
             part, backlog = stages.part(stage), pipeline.backlog(stage, graph.micro_batches)
             trial = Trial(self._ladder, *part, twins, backlog=backlog, decided=decided)
             rung = self._highest_rung(trial, level)
-            programs.append(trial.program(rung))
+            programs[stage] = trial.program(rung)
             decided = trial.decisions(rung)
-        return stages.joined(programs)
+        return stages.joined([programs[stage] for stage in range(pipeline.stages)])
 
     def _highest_rung(self, trial: Trial, level: float) -> int:
         """That fits, or else the foot. The search for it starts at the estimated level."""

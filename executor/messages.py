@@ -29,7 +29,8 @@ class Kind(NamedTuple):
 class Message:
     """What goes one way between two stages for each micro-batch, as a buffer for each tensor.
 
-    A missing tensor goes as zeros. If `may_lack`, a last byte tells it from one that is zero.
+    A missing tensor goes as zeros. If `may_lack`, a last element tells it from one that is zero.
+    That is no single byte, as some kernels need a storage of whole elements.
     """
 
     def __init__(self, kinds: Mapping[int, Kind], device: torch.device, may_lack: bool = False):
@@ -46,7 +47,9 @@ class Message:
                 continue
             assert (tensors[key].shape, tensors[key].dtype) == kind
             raw = as_bytes(tensors.pop(key).detach().to(self._device))
-            buffers.append(torch.cat([raw, raw.new_ones(1)]) if self._may_lack else raw)
+            if self._may_lack:
+                raw = torch.cat([raw, raw.new_ones(kind.dtype.itemsize)])
+            buffers.append(raw)
         return buffers
 
     def unpacked(self, buffers: Sequence[torch.Tensor]) -> Tensors:
@@ -54,7 +57,8 @@ class Message:
         return {key: kind.of(raw) for (key, kind), raw in pairs if not self._may_lack or raw[-1]}
 
     def _buffer(self, kind: Kind, make: Callable[..., torch.Tensor]) -> torch.Tensor:
-        return make(kind.size_bytes + self._may_lack, dtype=torch.uint8, device=self._device)
+        size = kind.size_bytes + self._may_lack * kind.dtype.itemsize
+        return make(size, dtype=torch.uint8, device=self._device)
 
 
 def broadcast(tensor: torch.Tensor, source: int, stages: Stages, grid: Grid) -> torch.Tensor:

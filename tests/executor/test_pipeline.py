@@ -100,6 +100,18 @@ def test_stages_hold_their_own_weights_and_follow_1f1b_or_gpipe(ranks, micro_bat
     assert sum(sends) == planned[0]
 
 
+def test_a_tensor_that_was_written_through_a_view_gets_its_gradient_from_the_next_stage(ranks):
+    def middle(net, h):
+        h.mT[..., 0].add_(1)
+        return h
+
+    def run():
+        with cut_before("c") as options:
+            assert_trains_alike(chain(middle), [rows()], **options)
+
+    ranks(2).run(run)
+
+
 @pytest.mark.parametrize("table", [{}, {"sparse": True}])
 def test_a_tied_weight_gets_the_sum_of_its_stages_gradients_and_is_clipped_once(ranks, table):
     def run():

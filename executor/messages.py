@@ -45,7 +45,7 @@ class Message:
             if key not in tensors:
                 buffers.append(self._buffer(kind, torch.zeros))
                 continue
-            assert (tensors[key].shape, tensors[key].dtype) == kind
+            assert Kind(tuple(tensors[key].shape), tensors[key].dtype) == kind
             raw = as_bytes(tensors.pop(key).detach().to(self._device))
             if self._may_lack:
                 raw = torch.cat([raw, raw.new_ones(kind.dtype.itemsize)])

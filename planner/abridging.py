@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from planner.blocks import repeated_blocks
 from planner.graph import Graph, Op, Value, map_leaves
-from planner.kinds import FOR_MICRO_BATCHES, INPUT, SOURCES
+from planner.kinds import INPUT, SOURCES
 from planner.pins import Demands
 from planner.plan import whole_name
 
@@ -41,14 +41,14 @@ class Abridged:
         for op in reversed(graph.ops):
             users = (found[use.op] for value in op.outputs for use in graph.uses[value])
             own = self.counts.get(whole_name(op.name), 1)
-            found[op] = min(users, default=1) if _is_for_rows(op) else own
+            found[op] = min(users, default=1) if op.is_for_rows else own
         return found
 
     def twins(self, whole: Graph, short: Graph) -> dict[Op, Twin] | None:
         """For the same rewrite of the whole graph and of this one; None if they came out unlike."""
         by_name, found = {op.name: op for op in short.ops}, dict[Op, Twin]()
         for op in reversed(whole.ops):
-            if _is_for_rows(op):  # these are numbered, so find it by its user
+            if op.is_for_rows:  # these are numbered, so find it by its user
                 user, position = whole.uses[op.output][0]
                 twin = short.producer[found[user].op.inputs[position]], found[user].copy
             else:
@@ -59,10 +59,6 @@ class Abridged:
                 return None
             found[op] = Twin(*twin)
         return found
-
-
-def _is_for_rows(op: Op) -> bool:
-    return op.name.startswith(FOR_MICRO_BATCHES)
 
 
 def abridge(graph: Graph, demands: Demands) -> Abridged:

@@ -36,6 +36,11 @@ def repeated_blocks(graph: Graph) -> Blocks:
     return blocks
 
 
+def block_paths(graph: Graph) -> dict[Op, str]:
+    """For each op of a repeated block, that block's module."""
+    return {op: path for kind in repeated_blocks(graph) for path, ops in kind.items() for op in ops}
+
+
 def _modules_at(depth: int, ops: Sequence[Op]) -> dict[str, list[Op]]:
     """The modules this deep that have two or more weight matrices, with their ops."""
     inside: defaultdict[str, list[Op]] = defaultdict(list)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from costmodel.memory import OPTIMIZERS
 from planner.assemble import assemble
 from planner.graph import Graph, Op, Value
-from planner.kinds import FOR_MICRO_BATCHES
 from planner.peak import Play
 from planner.plan import Parts, Program, whole_name
 from planner.schedule import Schedule
@@ -58,8 +57,7 @@ def _names(graph: Graph) -> dict[Op, str]:
     """An op that micro-batches have added counts with its first user."""
     names: dict[Op, str] = {}
     for op in reversed(graph.ops):
-        is_added = op.name.startswith(FOR_MICRO_BATCHES)
-        names[op] = names[graph.uses[op.output][0].op] if is_added else whole_name(op.name)
+        names[op] = names[graph.uses[op.output][0].op] if op.is_for_rows else whole_name(op.name)
     return names
 
 

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from planner import kinds
-from planner.blocks import repeated_blocks
+from planner.blocks import block_paths
 from planner.graph import Graph, Op
 from planner.rules import factors_of
 from planner.windows import windows
@@ -33,13 +33,11 @@ def backward_kernels(op: Op) -> int:
 def spread_launches(graph: Graph) -> dict[Op, Launches]:
     """A stretch is a repeated block, or else a window. An op that is left out has its own."""
     learned, weights = graph.downstream_of(kinds.PARAMETER), graph.weights
-    block_of = {
-        op: path for group in repeated_blocks(graph) for path, ops in group.items() for op in ops
-    }
+    block_of = block_paths(graph)
     stretches: defaultdict[Hashable, list[Op]] = defaultdict(list)
     for op, window in windows(graph).items():
         is_plain = op.target and not (op.is_view or op.on_host or op.kind == kinds.EXPERTS)
-        is_models = op in learned and not op.name.startswith(kinds.FOR_MICRO_BATCHES)
+        is_models = op in learned and not op.is_for_rows
         if is_plain and is_models and (op.is_inserted or weights.isdisjoint(op.outputs)):
             stretches[block_of.get(op, window)].append(op)
     found: dict[Op, Launches] = {}

@@ -12,6 +12,7 @@ import torch
 
 from costmodel.layout import Layout, Shape, local_elements
 from planner import torch_internals
+from planner.kinds import FOR_MICRO_BATCHES
 
 _PLAIN = frozenset((int, bool, str, type(None), torch.dtype))
 _COMPARABLE = (torch.device, bytes, range)
@@ -120,6 +121,11 @@ class Op:
     @property
     def output(self) -> Value:
         return self.outputs[0]
+
+    @property
+    def is_for_rows(self) -> bool:
+        """Whether micro-batches added it."""
+        return self.name.startswith(FOR_MICRO_BATCHES)
 
     def arg(self, name: str, default: Any = None) -> Any:
         if name in self.args:

@@ -6,7 +6,7 @@ Nothing runs before window 0 in forward, or after it in backward, so its traffic
 
 import functools
 
-from planner.blocks import repeated_blocks
+from planner.blocks import block_paths
 from planner.graph import Graph, Op
 from planner.kinds import PARAMETER
 from planner.schedule import running_order
@@ -15,9 +15,7 @@ from planner.schedule import running_order
 @functools.lru_cache(maxsize=8)
 def windows(graph: Graph) -> dict[Op, int]:
     """The window of each op that runs. Numbers rise along the running order."""
-    block_of = {
-        op: path for group in repeated_blocks(graph) for path, ops in group.items() for op in ops
-    }
+    block_of = block_paths(graph)
     found, window, block, has_weight = {}, 0, None, False
     for op, _ in running_order(graph):
         is_matrix = op.kind == PARAMETER and op.output.rank > 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -59,6 +60,13 @@ def scan(path: Path) -> TextFile:
     if not pieces:
         raise ShardwrightError(f"{path} holds no text. Check that it is the right file.")
     return TextFile(path, tuple(pieces), digest.hexdigest(), stamp)
+
+
+def read_documents(path: Path) -> list[str]:
+    """All of a small file."""
+    file = scan(path)
+    texts = list(itertools.chain.from_iterable(file.read(range(len(file.pieces)))))
+    return texts if file.is_json else ["".join(texts)]
 
 
 @contextlib.contextmanager

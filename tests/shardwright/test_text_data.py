@@ -9,7 +9,7 @@ from costmodel.errors import ShardwrightError
 from shardwright import text_data, text_files
 from shardwright.batches import Batches
 from shardwright.text_data import TextBatches
-from shardwright.text_files import scan
+from shardwright.text_files import read_documents, scan
 
 FILES = {
     "a.txt": ("café one\n  two\n", ["café one\n  two\n"]),
@@ -25,12 +25,6 @@ WAYS_TO_SAVE = {
     "blank lines": lambda text: f"\n{text}".replace("\n", "\n \n\n"),
     "no final newline": lambda text: text.removesuffix("\n"),
 }
-
-
-def read_documents(path):
-    file = scan(path)
-    texts = [text for piece in file.read(range(len(file.pieces))) for text in piece]
-    return texts if file.is_json else ["".join(texts)]
 
 
 class Bytes:

@@ -7,7 +7,11 @@ import argparse
 import re
 import sys
 import warnings
+from pathlib import Path
 from unittest import mock
+
+# A script's folder leads the path, where tests/planner would hide an editable install's `planner`.
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 from harness.random_graphs import random_program
 from one_process import assert_close, cluster

@@ -15,7 +15,7 @@ from benchmarks.memory import TOLERANCE, job_for
 from costmodel.layout import Layout, local_shape
 from costmodel.units import format_bytes
 from executor.grid import Grid
-from executor.runner import work_of
+from executor.programs import work_of
 from planner.adapt import as_planned
 from planner.capture.batch import read_batch
 from planner.capture.export import Purpose, Subject

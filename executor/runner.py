@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,23 +13,18 @@ from executor import ranks
 from executor.collectives import local_part
 from executor.faults import GRAPHS_DIFFER
 from executor.feeding import Fed, Feeder
-from executor.grid import Grid, Stages
-from executor.lowering import Fetch, Lowered
+from executor.grid import Grid
 from executor.parameters import Stored
-from executor.passes import Results, run_passes
+from executor.programs import Programs
 from planner import kinds, torch_internals
-from planner.adapt import adapt, as_planned
 from planner.capture.batch import read_batch
 from planner.capture.export import Purpose, Trace
 from planner.capture.slots import Slot, assign
 from planner.capture.variants import Variants
 from planner.graph import Graph, Op
-from planner.plan import Plan, Program
+from planner.plan import Plan
 
 Sinks = Mapping[Op, torch.Tensor]
-Work = Callable[[Fetch, int, int], Results]  # it takes the seed and the step's number too
-
-_MOST_PROGRAMS = 64  # for batches of different shapes
 
 
 @dataclasses.dataclass
@@ -43,10 +38,11 @@ class Runner:
     steps: int = 0
     compiles: bool = False
     last_graph: Graph | None = None
-    _steps: dict[Graph, Work] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._frozen = {name: not x.parameter.requires_grad for name, x in self.stored.items()}
+        homes = {name: stored.stages for name, stored in self.stored.items()}
+        self._programs = Programs(self.plan, self.grid, homes, self.feeder.axes, self.compiles)
 
     def step(self, batch: Any, purpose: Purpose) -> Any:
         """The loss, or the model's output for a prediction."""
@@ -59,7 +55,7 @@ class Runner:
         # Stages that disagree about their messages would never get as far as comparing stamps.
         if self.grid.stages > 1 and len(set(ranks.tell_all(whole.fingerprint))) > 1:
             raise ShardwrightError(GRAPHS_DIFFER)
-        run, self.last_graph = self._step_for(whole, fed), whole
+        run, self.last_graph = self._programs.work_for(whole, fed.split), whole
         source = functools.partial(self._source, fed, slots)
         with torch.inference_mode(False), torch.set_grad_enabled(purpose is Purpose.TRAIN):
             results = run(source, self.seed, self.steps)
@@ -71,18 +67,6 @@ class Runner:
             self._side_effects(results.sinks, slots, sized.trace)
         self.steps += purpose is Purpose.TRAIN
         return _output(results.sinks, sized.trace) if purpose is Purpose.PREDICT else results.loss
-
-    def _step_for(self, whole: Graph, fed: Fed) -> Work:
-        step = self._steps.pop(whole, None)
-        if step is None:
-            graph = as_planned(self.plan, whole)
-            program = adapt(self.plan, graph, self.feeder.axes, fed.split)
-            homes = {name: stored.stages for name, stored in self.stored.items()}
-            step = work_of(self.plan, graph, program, self.grid, homes, self.compiles)
-        if len(self._steps) == _MOST_PROGRAMS:
-            del self._steps[next(iter(self._steps))]  # the least recently used
-        self._steps[whole] = step
-        return step
 
     def _follow_freezing(self) -> None:
         """A stage's `parameters()` are its own, so it must tell the others which it has frozen."""
@@ -131,23 +115,6 @@ class Runner:
                 slots[op.key].tensor.copy_(tensor)
         for update in trace.updates:
             update.apply()
-
-
-def work_of(
-    plan: Plan,
-    graph: Graph,
-    program: Program,
-    grid: Grid,
-    homes: Mapping[str, Stages],
-    compiles: bool = False,
-) -> Work:
-    """This rank's device work. `homes` has the stages that hold each parameter."""
-    if grid.stages > 1:
-        from executor.pipeline import Pipeline  # its imports are slow
-
-        return Pipeline(plan, graph, program, grid, homes, compiles).run
-    lowered = Lowered(graph, program, grid, compiles)
-    return lambda source, seed, step: run_passes(lowered, source, grid, seed, step)
 
 
 def _output(sinks: Sinks, trace: Trace) -> Any:

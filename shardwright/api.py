@@ -28,7 +28,8 @@ from planner.adapt import adapt, as_planned, check_model
 from planner.advice import missing_gradients
 from planner.capture.batch import Batch, LossFunction, as_arguments, read_batch
 from planner.capture.export import Purpose, Subject
-from planner.capture.variants import Sized, Variants
+from planner.capture.sizes import Sized
+from planner.capture.variants import Variants
 from planner.graph import Graph
 from planner.options import Options, read_options
 from planner.plan import Plan

@@ -4,7 +4,6 @@ Export is slow, so it runs once with fixed sizes and, when they first change, on
 ones. It runs again only when something that it froze has changed.
 """
 
-import functools
 import warnings
 from collections.abc import Sequence
 
@@ -12,37 +11,16 @@ import torch
 
 from costmodel.layout import Shape
 from planner.capture import frozen
-from planner.capture.balancing import with_terms_beside_layers
 from planner.capture.batch import Batch
-from planner.capture.convert import convert
-from planner.capture.experts import fuse_experts
 from planner.capture.export import Purpose, Subject, Trace, export, refuse_what_capture_drops
-from planner.capture.masks import MaskReader, Pattern, simplify_attention
+from planner.capture.sizes import Sized, Sizes
 from planner.capture.slots import Slot, tensor_slots
 from planner.capture.watch import Watch
-from planner.graph import Graph
 
 _MOST_TRACES = 16
-_MOST_SHAPES = 256
 _MOST_SYMBOLIC_TRACES = 3  # a model that pins its sizes anyway is exported faster without symbols
 _CHANGES_BEFORE_WARNING = 3
 _NO_MODULES = torch.nn.Module()
-
-
-class Sized:
-    """A trace at one set of batch sizes."""
-
-    def __init__(self, trace: Trace, graph: Graph) -> None:
-        self.trace, self.general, self.masks = trace, graph, MaskReader(graph)
-        self._graphs: dict[tuple[Pattern, ...], Graph] = {}
-
-    def graph(self, tensors: Sequence[torch.Tensor | None]) -> Graph:
-        """The graph for a global batch with these contents, where they are known."""
-        patterns = self.masks.patterns(tensors)
-        if patterns not in self._graphs:
-            by_mask = dict(zip(self.masks.masks, patterns, strict=True))
-            self._graphs[patterns] = simplify_attention(self.general, by_mask)
-        return self._graphs[patterns]
 
 
 class _Entry:
@@ -53,14 +31,7 @@ class _Entry:
         self._watch = Watch()  # of the variables, when they were last as in the trace
         self.variables = frozen.outside_snapshot(trace.variables, self._watch)
         self.unread = trace.unread_buffers()
-        self.sized = functools.lru_cache(_MOST_SHAPES)(self._sized)
-
-    def _sized(self, shapes: tuple[Shape, ...]) -> Sized | None:
-        bindings = self.trace.bind(shapes)
-        if bindings is None:
-            return None
-        graph = fuse_experts(convert(self.trace, bindings))
-        return Sized(self.trace, with_terms_beside_layers(graph))
+        self.sized = Sizes(trace).at
 
     def changes(
         self, subject: Subject, slots: dict[str, Slot], attributes: frozen.Snapshot

@@ -19,7 +19,7 @@ from costmodel.layout import local_shape
 from executor.calibration.clock import now_s
 from executor.grid import Grid
 from executor.hardware import local_cluster
-from executor.runner import work_of
+from executor.programs import work_of
 from planner.kinds import PARAMETER, SOURCES
 from planner.timeline import timeline
 from shardwright.cli import main

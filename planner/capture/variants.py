@@ -4,17 +4,21 @@ Export is slow, so it runs once with fixed sizes and, when they first change, on
 ones. It runs again only when something that it froze has changed.
 """
 
+import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
+from costmodel.errors import ShardwrightError
 from costmodel.layout import Shape
 from planner.capture import frozen
 from planner.capture.batch import Batch
 from planner.capture.export import Purpose, Subject, Trace, export, refuse_what_capture_drops
 from planner.capture.sizes import Sized, Sizes
 from planner.capture.slots import Slot, tensor_slots
+from planner.capture.updates import Update
 from planner.capture.watch import Watch
 
 _MOST_TRACES = 16
@@ -105,6 +109,28 @@ class Variants:
         sized = sized or self._capture(batch, shapes, purpose, pinned, attributes, symbolic=False)
         assert sized is not None
         return sized
+
+    def updated_state(self) -> dict[str, Any]:
+        """Copies of the Python state that forward writes, under keys that any process shares."""
+        return {
+            name: copy.deepcopy(x.container if x.key is ... else x.container[x.key])
+            for name, x in self._updates().items()
+            if (x.key is ... or x.key in x.container) and "_hooks" not in name
+        }
+
+    def restore_state(self, state: Mapping[str, Any]) -> None:
+        """Puts back what `updated_state` gave, or raises before it changes anything."""
+        updates = self._updates()
+        for name in state.keys() - updates.keys():
+            raise ShardwrightError(
+                f"the checkpoint holds '{name}', which this model lacks. Build the model as the "
+                "run that saved it did."
+            )
+        for name, value in state.items():
+            updates[name]._replace(value=copy.deepcopy(value)).apply()
+
+    def _updates(self) -> dict[str, Update]:
+        return {x.name: x for entry in self._entries for x in entry.trace.updates}
 
     def _capture(
         self,

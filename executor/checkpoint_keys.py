@@ -2,13 +2,14 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from costmodel.errors import ShardwrightError
+from costmodel.layout import Shape
 from executor.weight_files import Box, Entry
 from planner.capture.slots import Slot
 from planner.kinds import PARAMETER
@@ -16,7 +17,8 @@ from planner.kinds import PARAMETER
 # A checkpoint's tensors as the model's own library would name and join them.
 Translate = Callable[[nn.Module, Mapping[str, Entry]], Iterable[tuple[str, Entry]]]
 
-_WRAPPERS = re.compile(r"^module\.|\b_orig_mod\.")  # DistributedDataParallel and torch.compile
+# Those of DistributedDataParallel, torch.compile and peft.
+_WRAPPERS = re.compile(r"^module\.|\b_orig_mod\.|\bbase_layer\.")
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}
 # Loaders fill in the first where it is absent. The others were once stored, and are now computed.
 _MAY_BE_MISSING = r"num_batches_tracked$"
@@ -41,8 +43,13 @@ class Matched:
 
 
 def match(
-    model: nn.Module, slots: Mapping[str, Slot], entries: Iterable[tuple[str, Entry]]
+    model: nn.Module,
+    slots: Mapping[str, Slot],
+    entries: Iterable[tuple[str, Entry]],
+    on_meta: Collection[str],
+    can_start: bool,
 ) -> Matched:
+    """`can_start` is whether every tensor has values of its own, from a function or `init`."""
     by_tensor = {id(slot.tensor): slot for slot in slots.values()}
     state = model.state_dict(keep_vars=True)
     keys = {key: by_tensor[id(value)] for key, value in state.items() if id(value) in by_tensor}
@@ -51,15 +58,15 @@ def match(
     computed = {name for slot in slots.values() for name in slot.names} - keys.keys()
 
     found: dict[str, list[Entry]] = {}
-    unused = []
+    spare: dict[str, Shape] = {}
     for key, entry in entries:
         spellings = list(_spellings(key, entry.key))
         if slot := next((keys[name] for name in spellings if name in keys), None):
             _check_fit(slot, entry)
             found.setdefault(slot.name, []).append(entry)
         elif computed.isdisjoint(spellings):
-            unused.append(entry.key)
-    unused = _unexcused(model, unused, "_keys_to_ignore_on_load_unexpected", _MAY_BE_UNUSED)
+            spare[entry.key] = entry.shape
+    unused = _unexcused(model, spare, "_keys_to_ignore_on_load_unexpected", _MAY_BE_UNUSED)
 
     absent = (
         name
@@ -68,8 +75,11 @@ def match(
     )
     missing = _unexcused(model, absent, "_keys_to_ignore_on_load_missing", _MAY_BE_MISSING)
     # Real values beside a meta model's, such as a new head, were put there to be used.
-    on_meta = any(parameter.is_meta for parameter in model.parameters())
-    if lacking := [name for name in missing if slots[name].tensor.is_meta or not on_meta]:
+    is_mixed = any(slots[name].kind == PARAMETER for name in on_meta)
+    lacking = [name for name in missing if name in on_meta or not is_mixed]
+    if can_start and any(slots[name].kind == PARAMETER for name in found):
+        lacking = _seemingly_lost(lacking, slots, found, {spare[key] for key in unused})
+    if lacking:
         near = difflib.get_close_matches(lacking[0], unused, n=1)
         hint = f" It has '{near[0]}', which the model lacks." if near else ""
         raise ShardwrightError(
@@ -81,6 +91,20 @@ def match(
     if unused:
         warnings.append(f"the model has no place for the checkpoint's {listed(unused)}.")
     return Matched(found, warnings)
+
+
+def _seemingly_lost(
+    names: list[str], slots: Mapping[str, Slot], found: Collection[str], spare: Collection[Shape]
+) -> list[str]:
+    """Those that are no new part: the checkpoint has the rest of the module, or the same tensor of
+    another layer, or one of that shape under a name that the model lacks."""
+
+    def signs(name: str) -> set[object]:
+        shape = tuple(slots[name].tensor.shape)
+        return {name.rpartition(".")[0], (re.sub(r"\d+", "", name), shape)}
+
+    stored = set(spare).union(*map(signs, found))
+    return [name for name in names if stored & {*signs(name), tuple(slots[name].tensor.shape)}]
 
 
 def listed(names: list[str]) -> str:

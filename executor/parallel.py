@@ -26,6 +26,11 @@ class Parallel:
         self._model = runner.variants.subject.model
 
     @property
+    def module(self) -> nn.Module:
+        """The model that was passed in, or that its function built."""
+        return self._model
+
+    @property
     def plan(self) -> Plan:
         return self._runner.plan
 

@@ -148,7 +148,7 @@ def take_over(
     }
     homes = {name: program.by_name[op.name].stages or (0,) for name, op in parameters.items()}
     here = {name: x for name, x in parts.items() if grid.stage in homes.get(name, grid.all_stages)}
-    given = ranks.together(lambda: startup.local_values(here, grid, seed))
+    given = ranks.together(lambda: startup.local_values(here, grid))
     stored = {}
     for name, slot in slots.items():
         grid, part = grids[name], parts[name]

@@ -1,30 +1,37 @@
 """Decides where each of a model's tensors gets its first values, and gives a rank its parts."""
 
+import contextlib
+import functools
 import hashlib
-import math
-from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from costmodel.errors import ShardwrightError
 from costmodel.layout import Layout, Shape
+from executor import ranks
 from executor.checkpoint_keys import Matched, Translate, listed, match
 from executor.collectives import local_part
-from executor.constructors import Twin, names_in_constructor, twin_of
+from executor.deferred import Tape
 from executor.grid import Grid
-from executor.initialisers import RESETS, Initialisers, paths_above
+from executor.initialisers import is_transformers_model, run_initialisers, sparing_others
+from executor.outcomes import describe_exception
+from executor.replay import Draw, View, catch_up, ops_behind, replay, state_key, true_state
+from executor.seeded import seeded
 from executor.weight_files import Box, read_entries, whole_box
 from planner import torch_internals
 from planner.capture.slots import tensor_slots
 from planner.kinds import PARAMETER
 
-# Writes that leave no trace on a meta tensor: through `.data`, and those that torch skips there.
-_TRACELESS = frozenset({"data", "trunc_normal_", "orthogonal_", "dirac_", "sparse_"})
-# Moving a model to the meta device wipes out the trace of all the others too.
-_INITS = frozenset(name for name in vars(nn.init) if name.endswith("_") and name[0] != "_")
+Model = nn.Module | Callable[[], nn.Module]
+Init = Callable[[nn.Module], object] | Literal["default"] | None
+
+_PIECE_BYTES = 64 * 2**20  # of a broadcast, which passes through the device
+_SILENCE_S = 10.0  # while it draws, rank 0 reports this often, so that no rank times out
 
 
 @dataclass(frozen=True)
@@ -36,25 +43,116 @@ class Part:
     device: torch.device
 
 
-class Startup:
-    """Refuses what it can before any value is made. The model is left as it was."""
+def outline(model: Model) -> nn.Module:
+    """The model itself, or what its function builds, on the meta device."""
+    with torch.random.fork_rng(devices=[]):
+        return _build(model, is_exact=False).model
 
-    def __init__(self, model: nn.Module, weights: object, translate: Translate) -> None:
-        self._model, self._slots = model, tensor_slots(model)
+
+@dataclass(frozen=True)
+class _Built:
+    model: nn.Module
+    tape: Tape
+    values: dict[str, View]
+    on_meta: set[str]  # by the user's own wish
+
+
+def _build(model: object, *, is_exact: bool) -> _Built:
+    """A function that builds on the meta device runs again, with the CPU in that device's place."""
+    if isinstance(model, nn.Module):
+        return _Built(model, Tape(is_exact=False, meta_is_cpu=True), {}, _on_meta(model))
+
+    def run(meta_is_cpu: bool) -> _Built:
+        tape = Tape(is_exact=is_exact, meta_is_cpu=meta_is_cpu)
+        with _explained("building the model"), tape.recording():
+            built = _called(model)
+        on_meta = _on_meta(built)
+        return _Built(built, tape, _finish(built, tape), on_meta)
+
+    state = torch.get_rng_state()
+    if not (first := run(meta_is_cpu=False)).on_meta:
+        return first
+    torch.set_rng_state(state)
+    second = run(meta_is_cpu=True)
+    return _Built(second.model, second.tape, second.values, first.on_meta)
+
+
+def _called(function: Any) -> nn.Module:
+    try:
+        built = function()
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # the call itself worked
+            raise
+        raise ShardwrightError(
+            f"the model can't be built: {error}. Pass a torch.nn.Module, or a function of no "
+            "arguments that builds one."
+        ) from None
+    if not isinstance(built, nn.Module):
+        raise ShardwrightError(
+            f"the model's function returned a {type(built).__name__}. Return a torch.nn.Module."
+        )
+    return built
+
+
+def _on_meta(model: nn.Module) -> set[str]:
+    return {name for name, slot in tensor_slots(model).items() if slot.tensor.is_meta}
+
+
+def _finish(model: nn.Module, tape: Tape) -> dict[str, View]:
+    slots = tensor_slots(model)
+    values = {name: view for name, slot in slots.items() if (view := tape.view(slot.tensor))}
+    with _explained("building the model"):
+        tape.finish(slots[name].tensor for name in values)
+    return values
+
+
+@contextlib.contextmanager
+def _explained(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except ShardwrightError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise ShardwrightError(f"{doing} failed: {describe_exception(error)}") from error
+
+
+class Startup:
+    """Refuses what it can before any value is made. `model` is the module, built if need be."""
+
+    def __init__(
+        self, model: Model, weights: object, translate: Translate, init: Init = None, seed: int = 0
+    ) -> None:
+        if not (init is None or callable(init) or init == "default"):
+            raise ShardwrightError(f'init is {init!r}. Pass a function of a module, or "default".')
+        # With a checkpoint, the few tensors that it lacks aren't worth drawing all the others.
+        built = _build(model, is_exact=weights is None)
+        self.model, self._tape, self._values = built.model, built.tape, built.values
+        self._slots, self._any_on_meta = tensor_slots(self.model), bool(built.on_meta)
+        if init is not None and not built.on_meta:
+            raise ShardwrightError(
+                "init= is for tensors on the meta device, and the model has none. Leave it out, "
+                "and call model.apply where you build the model."
+            )
         self.matched = Matched({}, [])
         if weights is not None:
-            self.matched = match(model, self._slots, translate(model, read_entries(weights)))
-        self._unset = {
-            name: slot
-            for name, slot in self._slots.items()
-            if slot.tensor.is_meta and name not in self.matched.entries
-        }
-        self._twins: dict[str, Twin | None] = {}
-        self._constructed: dict[str, str] = {}  # a tensor, and the module to build again for it
-        if self._unset:
-            self._initialisers = Initialisers(model, self._slots, self._unset)
-            self._any_written = any(torch_internals.version(p) for p in model.parameters())
-            self._constructed = self._constructors(filter(self._is_constructed, self._unset))
+            entries = translate(self.model, read_entries(weights))
+            can_start = self.model is not model or init is not None
+            self.matched = match(self.model, self._slots, entries, built.on_meta, can_start)
+        wanted = [n for n in self._slots if n in built.on_meta and n not in self.matched.entries]
+        unknown = [name for name in wanted if name not in self._values]
+        if unknown and weights is None and init is None and not is_transformers_model(self.model):
+            raise ShardwrightError(
+                f"the model has {listed(unknown)} on the meta device, which keeps nothing of what "
+                "your code wrote there. Pass the function that builds the model in its place, or "
+                'weights=, or init=: a function to apply to each module, or "default" for the '
+                "modules' own initialisers."
+            )
+        unset = [name for name in wanted if name in unknown or self._is_unset(name)]
+        if unset or (wanted and init):
+            self._initialise(wanted if init == "default" else unset, wanted, init, seed)
+        self._values = {n: x for n, x in self._values.items() if n not in self.matched.entries}
+        if unset := [n for n in self._values if self._is_unset(n) and self._must_be_set(n)]:
+            raise self._refusal(unset)
 
     @property
     def fingerprint(self) -> str:
@@ -63,128 +161,114 @@ class Startup:
             name: [(entry.key, entry.dtype) for entry in entries]
             for name, entries in self.matched.entries.items()
         }
-        return hashlib.sha256(repr((stored, list(self._unset))).encode()).hexdigest()
+        return hashlib.sha256(repr((stored, list(self._values))).encode()).hexdigest()
 
     def gives(self, name: str) -> bool:
         """Whether the tensor gets other values than the model's own."""
-        return name in self._unset or name in self.matched.entries
+        return name in self._values or name in self.matched.entries
 
-    def local_values(
-        self, parts: Mapping[str, Part], grid: Grid, seed: int
-    ) -> dict[str, torch.Tensor]:
-        """This rank's part of each tensor that it gives, of those in `parts`."""
+    def local_values(self, parts: Mapping[str, Part], grid: Grid) -> dict[str, torch.Tensor]:
+        """This rank's part of each tensor that it gives, of those in `parts`. Call it on all."""
         values: dict[str, torch.Tensor] = {}
-        done: set[str] = set()
-
-        # Other stages' tensors are drawn too: what a constructor draws depends on its company.
-        def keep(name: str, tensor: torch.Tensor) -> None:
-            done.add(name)
+        # First, since each is whole for a moment. In the order of their draws, none is made twice.
+        for name in ranks.from_first(lambda: sorted(self._values, key=self._last_draw_number)):
+            whole = self._from_first(name, grid)
             if part := parts.get(name):
-                values[name] = local_part(tensor.detach(), part.layout, grid).to(
+                values[name] = local_part(whole, part.layout, grid).to(
                     part.device, part.dtype, copy=True, memory_format=torch.contiguous_format
                 )
-
-        if self._unset:  # first, since it takes whole tensors for a moment
-            self._initialise(seed, keep, done)
+            del whole
+        if self._values:
+            self._settle_generators()
         for name, (entry, *_) in self.matched.entries.items():
             if part := parts.get(name):
-                box = box_of(tuple(self._slots[name].tensor.shape), part.layout, grid)
+                box = box_of(entry.shape, part.layout, grid)
                 self.matched.check_copies(name, box)
                 values[name] = entry.read(box, part.dtype, part.device)
         return values
 
-    def _initialise(
-        self, seed: int, keep: Callable[[str, torch.Tensor], None], done: Container[str]
-    ) -> None:
-        self._initialisers.run(self._unset.keys() - self._constructed.keys(), seed, keep)
-        by_module = defaultdict(list)
-        for name, path in self._constructors(n for n in self._unset if n not in done).items():
-            by_module[path].append(name)
-        for path, names in by_module.items():
-            twin = self._twins[path]
-            assert twin is not None
-            twin.run(names, seed, keep)
-        if left := [name for name in self._unset if name not in done]:
-            raise self._refusal(left)
+    def _initialise(self, by_default: list[str], wanted: list[str], init: Init, seed: int) -> None:
+        self._tape.is_exact = False
+        with _explained("initialising the model"), seeded(seed), self._tape.recording():
+            for name, slot in self._slots.items():
+                if slot.tensor.is_meta:
+                    self._tape.adopt(slot.tensor, self._values.get(name))
+            with torch.no_grad():
+                run_initialisers(self.model, self._slots, by_default)
+                if callable(init):
+                    with sparing_others(self._slots, set(wanted)):
+                        self.model.apply(init)
+        self._values, self._slots = _finish(self.model, self._tape), tensor_slots(self.model)
 
-    def _is_constructed(self, name: str) -> bool:
-        """Whether the initialisers alone wouldn't give what building the model gives."""
-        return not self._initialisers.calls([name]) or self._overruled_in(name) is not None
+    def _is_unset(self, name: str) -> bool:
+        return self._values[name].contents.is_unset
 
-    def _overruled_in(self, name: str) -> str | None:
-        """The path of a module at or above which a constructor also sets this tensor."""
-        calls, slot = self._initialisers.calls([name]), self._slots[name]
-        if any(call.from_transformers for call in calls):  # they run last, and leave nothing out
-            return None
-        paths, key = paths_above(name), name.rpartition(".")[2]
-        version, expected = torch_internals.version(slot.tensor), self._initialisers.writes[name]
-        if slot.kind != PARAMETER:
-            by_torch = all(type(call.module).__module__.startswith("torch.") for call in calls)
-            return paths[-1] if calls and by_torch and version > expected else None
-        # A copy has no writes either, so it takes more to suspect that it was put there.
-        unwritten = version == 0 and 0 < expected < math.inf
-        unwritten = unwritten and all(call.path == paths[-1] for call in calls)
-        for path in paths:
-            module = self._model.get_submodule(path)
-            if _has_own_reset(module):
-                if any(call.path == path for call in calls):
-                    break
-                continue
-            names = names_in_constructor(type(module))  # type: ignore[arg-type]
-            traceless = _TRACELESS if self._any_written else _TRACELESS | _INITS
-            writes = names & traceless and names & {key, "parameters", "named_parameters"}
-            replaces = "from_pretrained" in names or {"Parameter", key} <= names
-            if writes or (unwritten and replaces and path != paths[-1]):
-                return path
-        owner = self._model.get_submodule(paths[-1])
-        if unwritten and self._any_written and not _has_own_reset(owner):
-            siblings = map(torch_internals.version, owner.parameters(recurse=False))
-            if any(siblings) or not slot.tensor.requires_grad:
-                return paths[max(len(paths) - 2, 0)]
-        return paths[-1] if calls and version > expected else None
+    def _must_be_set(self, name: str) -> bool:
+        """On the CPU, an empty buffer is scratch space."""
+        return self._any_on_meta or self._slots[name].kind == PARAMETER
 
-    def _constructors(self, names: Iterable[str]) -> dict[str, str]:
-        found = {name: self._constructor(name) for name in names}
-        if lacking := [name for name, path in found.items() if path is None]:
-            raise self._refusal(lacking)
-        return {name: path for name, path in found.items() if path is not None}
+    def _last_draw(self, name: str) -> Draw | None:
+        draws = (op.draw for op in ops_behind(self._values[name].contents) if op.draw)
+        return max(draws, key=lambda draw: draw.number, default=None)
 
-    def _constructor(self, name: str) -> str | None:
-        """The outermost that can run again, since it has the last word."""
-        for path in paths_above(name):
-            if path not in self._twins:
-                self._twins[path] = twin_of(self._model, path, self._slots)
-            if (twin := self._twins[path]) and name in twin.tensors:
-                return path
-            if path == self._overruled_in(name):
-                break
-        return None
+    def _last_draw_number(self, name: str) -> int:
+        return draw.number if (draw := self._last_draw(name)) else -1
+
+    def _from_first(self, name: str, grid: Grid) -> torch.Tensor:
+        """Rank 0 replays the tensor's ops, so its values are those of rank 0's model."""
+        view, last = self._values[name], self._last_draw(name)
+        _catch_up([last.start] if last else [])
+        whole = ranks.on_first(functools.partial(self._replayed, name))
+        if whole is None:
+            whole = torch.empty(view.geometry[1], dtype=view.dtype, device="cpu")
+        for piece in _bytes(whole).split(_PIECE_BYTES):
+            dist.broadcast(sent := piece.to(grid.device), src=0, group=grid.everyone)
+            piece.copy_(sent)
+        return whole
+
+    def _replayed(self, name: str) -> torch.Tensor:
+        view = self._values[name]
+
+        def value(filler: int) -> torch.Tensor:
+            with _explained(f"setting '{name}'"), self._tape.paused():
+                tensor = view.on(replay(view.contents, filler))
+                return tensor.resolve_conj().resolve_neg().contiguous()
+
+        reads = (read for op in ops_behind(view.contents) for read in op.reads)
+        is_suspect = any(read.is_unset for read in reads) and self._must_be_set(name)
+        whole = value(filler=0)
+        if is_suspect and not torch.equal(_bytes(whole), _bytes(value(filler=255))):
+            raise self._refusal([name])
+        return whole
+
+    def _settle_generators(self) -> None:
+        """Ranks that drew as rank 0 did go on from where building on the CPU would have ended."""
+        positions = self._tape.positions()
+        _catch_up([position for _, position in positions])
+        states = ranks.from_first(lambda: {state_key(g): true_state(at) for g, at in positions})
+        for generator, _ in positions:
+            generator.set_state(states.get(state_key(generator), generator.get_state()))
 
     def _refusal(self, names: list[str]) -> ShardwrightError:
-        name = names[0]
-        owner = type(self._model.get_submodule(name.rpartition(".")[0])).__name__
+        owner = type(self.model.get_submodule(names[0].rpartition(".")[0])).__name__
         others = f" The same goes for {listed(names[1:])}." if names[1:] else ""
-        other_way = (
-            "pass weights="
-            if self._slots[name].kind == PARAMETER
-            else 'create it with device="cpu"'
-        )
-        if (path := self._overruled_in(name)) is None or not self._initialisers.calls([name]):
-            cause = "no initialiser sets all of it"
-            fix = f"Set it in a reset_parameters method of {owner}"
-        else:
-            kind = type(self._model.get_submodule(path)).__name__
-            where = "other code" if kind == owner else f"the constructor of {kind}"
-            cause = f"{where} seems to set it too, which left no values there"
-            fix = "Move that code to a reset_parameters method of the module that runs it"
         return ShardwrightError(
-            f"'{name}' is on the meta device, and {cause}. {fix}, or {other_way}.{others}"
+            f"nothing sets all of '{names[0]}'. Set it in the function that builds the model, and "
+            f"pass that function. Or set it in a reset_parameters method of {owner}.{others}"
         )
 
 
-def _has_own_reset(module: nn.Module) -> bool:
-    methods = (getattr(module, name, None) for name in RESETS)
-    return any(method and not method.__module__.startswith("torch.") for method in methods)
+def _catch_up(positions: list[Draw | torch.Tensor]) -> None:
+    def work() -> bool:
+        with _explained("drawing the model's weights"):
+            return all(catch_up(position, _SILENCE_S) for position in positions)
+
+    while not ranks.from_first(work):
+        pass
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def box_of(shape: Shape, layout: Layout, grid: Grid) -> Box:

@@ -22,7 +22,7 @@ from executor.optimizers import watch_optimizers
 from executor.parallel import Parallel
 from executor.parameters import check_constants, check_weights, take_over
 from executor.runner import Runner
-from executor.startup import Startup
+from executor.startup import Init, Model, Startup, outline
 from planner import limits, plan_file
 from planner.adapt import adapt, as_planned, check_model
 from planner.advice import missing_gradients
@@ -42,21 +42,19 @@ _HASH_ADVICE = (
 )
 
 
-def plan(
-    model: nn.Module, batch: Any, *, loss_fn: LossFunction | None = None, **options: Any
-) -> Plan:
+def plan(model: Model, batch: Any, *, loss_fn: LossFunction | None = None, **options: Any) -> Plan:
     """Search for the fastest way to train `model` on batches like this one.
 
-    It needs no GPU, and no weights if the model is on the meta device. The options are `cluster`,
-    `mode`, `pins`, `input_splits`, `alltoall`, `optimizer`, `memory`, `mesh`, `time_limit`,
-    `seed`, `precision`, `stages`, `micro_batches` and `recompute`. Ctrl-C during the search
-    returns the best plan so far.
+    It needs no GPU, and no memory for weights if `model` is a function that builds the model, or
+    is on the meta device. The options are `cluster`, `mode`, `pins`, `input_splits`, `alltoall`,
+    `optimizer`, `memory`, `mesh`, `time_limit`, `seed`, `precision`, `stages`, `micro_batches` and
+    `recompute`. Ctrl-C during the search returns the best plan so far.
     """
     return find_plan(model, batch, loss_fn, options, interruptible=True)
 
 
 def find_plan(
-    model: nn.Module,
+    model: Model,
     batch: Any,
     loss_fn: LossFunction | None,
     options: dict[str, Any],
@@ -66,27 +64,30 @@ def find_plan(
     """Where training follows, Ctrl-C must stop that too, and not just the search."""
     checked = read_options(options)
     cluster = _cluster(checked)
-    captured = _capture(model, batch, loss_fn, checked)
+    captured = _capture(outline(model), batch, loss_fn, checked)
     _warn(captured.graph, stacklevel=4)
     return _search(captured, cluster, checked, interruptible=interruptible)
 
 
 def parallelize(
-    model: nn.Module,
+    model: Model,
     batch: Any,
     *,
     plan: Plan | str | os.PathLike[str] | None = None,
     loss_fn: LossFunction | None = None,
     local_batches: bool = False,
     weights: str | os.PathLike[str] | None = None,
+    init: Init = None,
     compile: bool = False,
     **options: Any,
 ) -> Parallel:
     """Take `model` over, and run it on all ranks under `plan`. Call it on every rank.
 
     Without a plan, rank 0 searches for one with the options of `shardwright.plan`.
-    `weights` names safetensors, of which each rank reads only its own slices. Without it, the
-    model's own initialisers give values to whatever is on the meta device.
+    `model` may be a function that builds the model, which is then never whole on any rank.
+    `weights` names safetensors, of which each rank reads only its own slices.
+    `init` sets what is on the meta device: a function to apply to each module, or "default" for
+    the modules' own initialisers.
     `compile` runs each rank's own ops through torch.compile.
     """
     device = ranks.start()
@@ -107,19 +108,20 @@ def parallelize(
             ranks.size(),
             "plan" if given else "cluster",
         )
-        _check_module(model)
-        check_weights(model)
+        if isinstance(model, nn.Module):
+            check_weights(model)  # before its initialisers run
+        startup = Startup(model, weights, translate_checkpoint, init, _seed(checked))
+        check_weights(startup.model)
         if given:
             checked = dataclasses.replace(checked, precision=given.precision)
-        captured = _capture(model, batch, loss_fn, checked)
+        captured = _capture(startup.model, batch, loss_fn, checked)
         if given:
             check_model(given, captured.graph)
         check_constants(captured.graph)
-        return checked, captured, given, Startup(model, weights, translate_checkpoint)
+        return checked, captured, given, startup
 
     checked, captured, chosen, startup = ranks.together(prepare)
-    seed = torch.initial_seed() if checked.seed is None else checked.seed
-    seed = _agree(captured, chosen, startup, seed)
+    module, seed = startup.model, _agree(captured, chosen, startup, _seed(checked))
     for message in startup.matched.warnings:
         warnings.warn(message, stacklevel=2)
     _warn(captured.graph)
@@ -136,20 +138,21 @@ def parallelize(
         program = adapt(chosen, graph, feeder.axes, feeder.example_split)
         chosen = dataclasses.replace(chosen, program=program)
     watch_optimizers()
-    former = dict(model.named_parameters())
-    stored = take_over(model, graph, chosen.program, grid, startup, seed)
+    former = dict(module.named_parameters())
+    stored = take_over(module, graph, chosen.program, grid, startup, seed)
     shapes = {name: held.shape for name, held in stored.items()}
-    captured.variants.subject = Subject(model, loss_fn, bool(checked.precision), shapes, former)
+    captured.variants.subject = Subject(module, loss_fn, bool(checked.precision), shapes, former)
     runner = Runner(captured.variants, chosen, grid, stored, feeder, seed, compiles=bool(compile))
     return Parallel(runner, len(as_arguments(batch)))
 
 
 def check_plan(
-    plan: Plan, model: nn.Module, batch: Any, loss_fn: LossFunction | None, devices: int
+    plan: Plan, model: Model, batch: Any, loss_fn: LossFunction | None, devices: int
 ) -> None:
     """Refuse a plan for another model or device count, without starting any rank."""
     _check_devices(plan.cluster, devices, "plan")
-    check_model(plan, _capture(model, batch, loss_fn, Options(precision=plan.precision)).graph)
+    captured = _capture(outline(model), batch, loss_fn, Options(precision=plan.precision))
+    check_model(plan, captured.graph)
 
 
 @dataclass(frozen=True)
@@ -165,7 +168,6 @@ def _capture(
     model: nn.Module, batch: Any, loss_fn: LossFunction | None, options: Options
 ) -> _Captured:
     started = time.monotonic()
-    _check_module(model)
     if loss_fn is not None and not callable(loss_fn):
         raise ShardwrightError(
             f"loss_fn is {loss_fn!r}. Pass a function of the output and the target."
@@ -204,9 +206,8 @@ def _warn(graph: Graph, stacklevel: int = 3) -> None:
         warnings.warn(message, stacklevel=stacklevel)
 
 
-def _check_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise ShardwrightError(f"the model is a {type(model).__name__}. Pass a torch.nn.Module.")
+def _seed(options: Options) -> int:
+    return torch.initial_seed() if options.seed is None else options.seed
 
 
 def _check_devices(cluster: Cluster, devices: int, what: str) -> None:

@@ -128,9 +128,9 @@ class _Run:
         job = ranks.together(lambda: spec.load(weights=False))
         self._config = spec.config() if isinstance(spec, HubSpec) else None
         self._eval_data = training.eval_text or job.eval_data
-        self._model, weights = ranks.together(lambda: model_and_weights(spec, job))
+        model, weights = ranks.together(lambda: model_and_weights(spec, job))
         self._parallel = parallelize(
-            self._model,
+            model if isinstance(spec, HubSpec) else job.model,
             job.batch,
             plan=plan,
             loss_fn=job.loss_fn,
@@ -138,6 +138,7 @@ class _Run:
             compile=self._options.compiles,
             seed=spec.seed,
         )
+        self._model = self._parallel.module
         # With other stages' parameters, which are on the meta device, all build the same groups.
         self._optimizer = build_optimizer(
             job, self._model.parameters(), training.optimizer, self._options.rate

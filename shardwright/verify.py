@@ -88,13 +88,19 @@ class _Watched(NoDropout):
 def verify(job: Job, plan: Plan, seed: int = 0) -> Verdict:
     """Call on every rank of a running group of the plan's size. Each gets the same verdict."""
     plan = replace(plan, precision=None)  # bf16's rounding would hide a wrong split
-    model = ranks.together(lambda: _seeded_model(job, seed))
-    reference = ranks.together(lambda: _reference(job, model, seed) if ranks.rank() == 0 else None)
+    first = ranks.on_first(lambda: _seeded_model(job, seed))
+    reference = ranks.together(lambda: None if first is None else _reference(job, first, seed))
     in_float64 = ranks.tell_all(reference and reference.in_float64)[0]
 
-    model, batch, loss_fn = _prepared(model, job, in_float64)
+    def build() -> torch.nn.Module:
+        model = _seeded_model(job, seed)
+        if first is not None:  # the function may draw from a source that no seed reaches
+            model.load_state_dict(first.state_dict())
+        return _prepared_model(model, in_float64)
+
+    batch, loss_fn = _prepared_inputs(job, in_float64)
     with NoDropout(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        parallel = parallelize(model, batch, plan=plan, loss_fn=loss_fn, seed=seed)
+        parallel = parallelize(build, batch, plan=plan, loss_fn=loss_fn, seed=seed)
         loss = parallel.forward_backward(batch)
     gradients, state = full_gradients(parallel), parallel.full_state_dict(rank0_only=True)
 
@@ -123,9 +129,9 @@ def _reference(job: Job, model: torch.nn.Module, seed: int) -> _Reference:
         twin = _seeded_model(job, seed)
         twin = copy.deepcopy(model) if twin is model else twin
         twin.load_state_dict(model.state_dict())
-        watched = _Watched()
+        twin, watched = _prepared_model(twin, in_float64), _Watched()
         with user_code("running the model in one process"):
-            step = _eager_step(*_prepared(twin, job, in_float64), watched)
+            step = _eager_step(twin, *_prepared_inputs(job, in_float64), watched)
         if not step.loss.isfinite():
             raise ShardwrightError(
                 f"the loss in one process is {float(step.loss)}, so there is nothing to compare. "
@@ -139,22 +145,22 @@ def _reference(job: Job, model: torch.nn.Module, seed: int) -> _Reference:
         return attempt(in_float64=False)
 
 
-def _prepared(
-    model: torch.nn.Module, job: Job, in_float64: bool
-) -> tuple[torch.nn.Module, Any, Any]:
-    """The model, a batch of its own and the loss function, ready to be compared."""
+def _prepared_model(model: torch.nn.Module, in_float64: bool) -> torch.nn.Module:
+    zero_drop_rates(model)
+    return model.double() if in_float64 else model
+
+
+def _prepared_inputs(job: Job, in_float64: bool) -> tuple[Any, Any]:
+    """A batch of its own and the loss function, ready to be compared."""
 
     def convert(tensor: torch.Tensor) -> torch.Tensor:
         widen = in_float64 and tensor.is_floating_point()
         return tensor.detach().to("cpu", torch.float64 if widen else tensor.dtype, copy=True)
 
-    zero_drop_rates(model)
     loss_fn = job.loss_fn
-    if in_float64:
-        model.double()
-        if isinstance(loss_fn, torch.nn.Module):  # it may hold class weights
-            loss_fn = copy.deepcopy(loss_fn).double()
-    return model, _map_tensors(convert, job.batch), loss_fn
+    if in_float64 and isinstance(loss_fn, torch.nn.Module):  # it may hold class weights
+        loss_fn = copy.deepcopy(loss_fn).double()
+    return _map_tensors(convert, job.batch), loss_fn
 
 
 def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:

@@ -312,7 +312,7 @@ def test_a_meta_model_starts_with_the_same_values_as_without_stages(ranks, tmp_p
             return shardwright.parallelize(model, rows(), **options, **how).full_state_dict()
 
     def run():
-        assert_close(state("c"), state(), 0)
+        assert_close(state("c", init="default"), state(init="default"), 0)
         assert_close(state("c", weights=tmp_path), dict(chain().state_dict()), 0)
 
     ranks(4).run(run)

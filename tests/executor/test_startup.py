@@ -5,6 +5,7 @@ import math
 import random
 import warnings
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -130,12 +131,13 @@ def test_a_checkpoint_as_the_hub_has_it_loads_into_a_model_that_is_never_whole(r
         torch.manual_seed(0)
         batch = tokens()
         for weights in (None, tmp_path):
-            with LiveTensors(()) as tensors:
-                model = on_meta(build)
-                parallel = start(model, batch, weights=weights)
-            assert size / 4 < tensors.peak < size / 2
-            assert model.lm_head.weight is model.transformer.wte.weight
-        assert_is(parallel, reference, batch, 1e-5)
+            for given in (on_meta(build), build):
+                with LiveTensors(()) as tensors:
+                    parallel = start(given, batch, weights=weights)
+                assert size / 4 < tensors.peak < size / 2
+                assert parallel.module.lm_head.weight is parallel.module.transformer.wte.weight
+                if weights:
+                    assert_is(parallel, reference, batch, 1e-5)
 
     ranks(4).run(work)
 
@@ -236,7 +238,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_by_name_on_every_rank(ranks, 
         with pytest.raises(ShardwrightError, match="no 'a.bias'"):
             start(tied(), weights=tmp_path / "0")
         with pytest.raises(ShardwrightError, match="don't have the same weights="):
-            start(model, weights=whole if dist.get_rank() else None)
+            start(model, weights=whole if dist.get_rank() else None, init="default")
         assert_is(start(model, weights=whole), reference, rows())
 
     ranks(2).run(work)
@@ -278,7 +280,7 @@ def test_initialised_values_follow_from_the_seed_alone(ranks):
         random.seed(dist.get_rank())
         model, reference, batch = on_meta(mixed), mixed(), rows()
         before = torch.get_rng_state()
-        parallel = start(model, batch, mode=mode, seed=seed)
+        parallel = start(model, batch, mode=mode, seed=seed, init="default")
         assert torch.equal(torch.get_rng_state(), before)
         reference.load_state_dict(state := parallel.full_state_dict())
         assert_is(parallel, reference, batch, 1e-6)  # the reference has float32 angles
@@ -319,8 +321,39 @@ def test_a_transformers_model_starts_as_from_config_starts_it(ranks, kind):
     ranks(2).run(work)
 
 
+def test_init_is_applied_to_each_module_after_its_own_initialiser(ranks):
+    def init(module):
+        if isinstance(module, nn.Linear):
+            nn.init.orthogonal_(module.weight, 4)
+            module.weight.data[0] = 0
+            module.bias.data.mul_(100).abs_()
+            module.bias.requires_grad_(False)
+
+    def work():
+        model = on_meta(classifier)
+        state = start(model, init=init).full_state_dict()
+        assert_close(
+            state["b.weight"] @ state["b.weight"].T, 16 * torch.eye(12).double().sub(first)
+        )
+        assert 0 <= state["a.bias"].min() < 20 < state["a.bias"].max() <= 25
+        assert not model.a.bias.requires_grad
+
+    first = F.pad(torch.ones(1, 1), (0, 11, 0, 11))
+    ranks(2).run(work)
+
+
+def test_real_tensors_beside_meta_ones_keep_their_values(ranks):
+    def work():
+        model, reference = on_meta(mixed), mixed()
+        model.m.first, weight = reference.m.first, reference.m.first.weight.detach().clone()
+        state = start(model, init="default").full_state_dict()
+        assert torch.equal(state["m.first.weight"], weight) and state["m.gain"].min() >= 4
+
+    ranks(2).run(work)
+
+
 class Scale(nn.Module):
-    """Only its constructor knows its values, and it doesn't keep the arguments."""
+    """Only its constructor knows its values."""
 
     def __init__(self, width, base=100.0):
         super().__init__()
@@ -331,76 +364,11 @@ class Scale(nn.Module):
         return h * self.weight * self.rates
 
 
-class Constructed(nn.Module):
-    def __init__(self, width=32):
-        super().__init__()
-        self.width = width
-        self.a, self.b, self.c = nn.Linear(16, width), nn.Linear(width, 12), nn.Linear(width, width)
-        self.scale, self.shift = Scale(width, 7.0), nn.Parameter(3 * torch.randn(width))
-        self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(width, width))
-        nn.init.normal_(self.a.weight, std=2)
-        self.b.weight.data.zero_()
-        self.c.weight = nn.Parameter(torch.randn(width, width))
-
-    def forward(self, x, y):
-        return F.cross_entropy(self.b(self.normed(self.c(self.scale(self.a(x)) + self.shift))), y)
-
-
-def test_a_constructor_whose_arguments_are_known_runs_again(ranks):
-    def work():
-        torch.manual_seed(0)
-        for model in (on_meta(Constructed, 48), Constructed(48).to("meta")):
-            assert_drawn_alike(model.double(), Constructed(48).double(), rows())
-
-    ranks(2).run(work)
-
-
-def test_real_tensors_beside_meta_ones_keep_their_values(ranks):
-    def work():
-        model, reference = on_meta(mixed), mixed()
-        model.m.first, weight = reference.m.first, reference.m.first.weight.detach().clone()
-        state = start(model).full_state_dict()
-        assert torch.equal(state["m.first.weight"], weight) and state["m.gain"].min() >= 4
-
-    ranks(2).run(work)
-
-
-def part(setup, reset=None):
-    """A classifier around a module whose constructor's argument is lost."""
-
-    class Part(nn.Module):
-        def __init__(self, width):
-            super().__init__()
-            self.inner = nn.Linear(width, width)
-            setup(self)
-
-        reset_parameters = reset
-
-    return classifier(lambda net, h: net.p.inner(h), p=Part(32))
-
-
-class Quiet(nn.Linear):
-    def __init__(self, width):
-        super().__init__(width, width)
-        self.weight.data.zero_()
-
-
-class Halved(nn.Module):
-    def __init__(self, base):
-        super().__init__()
-        self.base, self.rates = base / 2, torch.full((32,), base)
-
-
-class Unset(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(32))
-
-
-def changed_later():
-    model = Constructed()
-    nn.init.zeros_(model.a.bias)
-    return model.double()
+def holding(tensor, reset=None):
+    kind = type("Holder", (nn.Module,), {"reset_parameters": reset})
+    holder = kind()
+    holder.held = tensor
+    return classifier(p=holder)
 
 
 def listing():
@@ -408,24 +376,12 @@ def listing():
 
 
 UNKNOWN = {
-    "'s.weight' .* no initialiser sets .* reset_parameters method of Scale.* 's.rates'": lambda: (
+    "nothing sets all of 's.weight'.* reset_parameters method of Scale.* 's.rates'": lambda: (
         classifier(lambda net, h: net.s(h), s=Scale(32))
     ),
-    "'p.inner.bias' .* seems to set it": lambda: part(lambda p: nn.init.ones_(p.inner.bias)),
-    "'p.inner.weight' .* seems to set it": lambda: part(
-        lambda p: setattr(p.inner, "weight", nn.Parameter(torch.eye(32)))
-    ),
-    "'q.weight' .* seems to set it": lambda: classifier(lambda net, h: net.q(h), q=Quiet(32)),
-    "'a.bias' .* seems to set it": changed_later,
-    "'h.rates'": lambda: classifier(h=Halved(4.0)),
-    "'u.weight'": lambda: classifier(lambda net, h: h * net.u.weight, u=Unset()),
-    "'p.some' .* no initialiser sets all": lambda: part(
-        lambda p: p.register_buffer("some", torch.ones(4)), lambda p: p.some[:2].fill_(1)
-    ),
-    "'p.count' .* no initialiser sets all": lambda: part(
-        lambda p: p.register_buffer("count", torch.tensor(3)), lambda p: p.count.add_(1)
-    ),
-    "reset_parameters of 'p' failed .* ZeroDivisionError": lambda: part(id, lambda p: 1 / 0),
+    "nothing sets all of 'p.held'": lambda: holding(torch.ones(4), lambda p: p.held[:2].fill_(1)),
+    "sets all of 'p.held'": lambda: holding(torch.tensor(3), lambda p: p.held.add_(1)),
+    "initialising the model failed: ZeroDivision": lambda: holding(torch.ones(4), lambda p: 1 / 0),
     "meta device and is no attribute of a module": listing,
 }
 
@@ -434,9 +390,126 @@ UNKNOWN = {
 def test_values_that_cannot_be_known_are_refused_by_name(ranks, message):
     def work():
         with pytest.raises(ShardwrightError, match=message):
-            start(on_meta(UNKNOWN[message]))
+            start(on_meta(UNKNOWN[message]), init="default")
 
     ranks(2).run(work)
+
+
+def with_adapters(model):
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+
+
+def test_a_meta_model_needs_weights_or_init_and_a_real_one_takes_no_init(ranks):
+    def work():
+        adapted = on_meta(lambda: with_adapters(transformer("llama")))
+        for model in (on_meta(classifier), adapted, adapted.get_base_model()):
+            with pytest.raises(ShardwrightError, match="on the meta device.*weights=, or init="):
+                start(model)
+        with pytest.raises(ShardwrightError, match="the model has none"):
+            start(classifier(), init="default")
+        with pytest.raises(ShardwrightError, match="init is 'xavier'"):
+            start(on_meta(classifier), init="xavier")
+
+    ranks(2).run(work)
+
+
+# Functions
+
+
+class Constructed(nn.Module):
+    def __init__(self, width=32):
+        super().__init__()
+        self.a, self.b, self.c = nn.Linear(16, width), nn.Linear(width, 12), nn.Linear(width, width)
+        self.scale, self.shift = Scale(width, 7.0), nn.Parameter(3 * torch.randn(width))
+        self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(width, width))
+        self.cell, self.listed = nn.GRU(width, width), [torch.tensor([2.0]) * torch.ones(width)]
+        nn.init.trunc_normal_(self.a.weight, std=2)
+        self.b.weight.data.normal_(random.random())
+        self.c.weight = nn.Parameter(torch.randn(width, width))
+        self.double()
+
+    def forward(self, x, y):
+        h = self.normed(self.c(self.scale(self.a(x)) + self.shift)) * self.listed[0]
+        return F.cross_entropy(self.b(self.cell(h[None])[0][0]), y)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_function_gives_the_numbers_that_it_gives_on_rank_0s_cpu(ranks, size):
+    def seed(number):
+        random.seed(number)
+        torch.manual_seed(number)
+
+    def work():
+        batch, is_odd = rows(), dist.get_rank() % 2
+        seed(0)
+        reference, following = Constructed(), torch.rand(3)
+        for options in ({}, {"mode": "random", "seed": size}, {"stages": 2}):
+            seed(is_odd)
+            parallel = start(Constructed, batch, **options)
+            assert torch.equal(torch.rand(3), following) != is_odd
+            assert_is(parallel, reference, batch)
+        seed(0)
+
+    ranks(size).run(work)
+
+
+@pytest.mark.parametrize("kind", ["own", "llama"])
+def test_a_function_that_builds_on_the_meta_device_gives_the_cpus_numbers_too(ranks, kind):
+    def build():
+        random.seed(0)
+        return Constructed() if kind == "own" else with_adapters(transformer(kind).double())
+
+    def work():
+        batch = rows() if kind == "own" else tokens()
+        for function in (lambda: on_meta(build), lambda: build().to("meta")):
+            torch.manual_seed(0)
+            reference = build()
+            torch.manual_seed(0)
+            assert_is(start(function, batch), reference, batch, 1e-6)
+
+    ranks(2).run(work)
+
+
+def test_what_a_function_leaves_unset_is_initialised_or_refused_unless_it_is_scratch(ranks):
+    def work():
+        model = start(lambda: holding(torch.empty(4))).module
+        assert not model.p.held.any()
+        build = lambda: holding(torch.empty(4), lambda p: p.held.fill_(3))  # noqa: E731
+        assert start(lambda: on_meta(build)).module.p.held.tolist() == [3] * 4
+        with pytest.raises(ShardwrightError, match="nothing sets all of 'p.held'"):
+            start(lambda: holding(nn.Parameter(torch.empty(4))))
+
+    ranks(2).run(work)
+
+
+def test_a_function_gives_what_the_checkpoint_lacks_unless_that_seems_lost(ranks, tmp_path):
+    source = scrambled(transformer("llama")).double()
+    source.save_pretrained(tmp_path)
+    state, name = source.state_dict(), "model.layers.1.mlp.up_proj.weight"
+    broken = {"short": without(state, name), "other": {"w": floats(3)}}
+    broken["renamed"] = without(state, "lm_head.weight") | {"out.weight": state["lm_head.weight"]}
+    paths = [saved(each, tmp_path / key) for key, each in broken.items()]
+
+    def build():
+        return with_adapters(transformer("llama").double())
+
+    def work():
+        batch = tokens()
+        for function in (build, lambda: on_meta(build)):
+            with pytest.warns(UserWarning, match="has no .*lora_A.*using the model's own"):
+                parallel = start(function, batch, weights=tmp_path)
+            assert_close(parallel.forward_backward(batch), source(**batch).loss.detach(), 1e-6)
+        for path in paths:
+            with pytest.raises(ShardwrightError, match="the checkpoint has no"):
+                start(lambda: transformer("llama"), batch, weights=path)
+
+    ranks(2).run(work)
+
+
+def test_a_function_is_planned_as_its_model_is():
+    options = {"cluster": "4xH100", "mode": "fsdp"}
+    ours, theirs = (shardwright.plan(x, rows(), **options) for x in (Constructed, Constructed()))
+    assert ours.program == theirs.program
 
 
 # The training loop

@@ -1,0 +1,181 @@
+"""Recorded ops as a DAG over the contents of storages, and the replay of one tensor's ops."""
+
+import hashlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from planner import torch_internals
+
+Storage = torch.UntypedStorage
+
+_KEPT_BYTES = 64  # a result this small, such as a norm over all weights, is computed only once
+_TWISTER = slice(24, 24 + 624 * 8)  # the Mersenne Twister's words in a CPU generator's state
+
+
+@dataclass(eq=False, slots=True)
+class Contents:
+    """A storage's bytes between two writes. With neither `op` nor `known`, they are arbitrary."""
+
+    nbytes: int
+    op: "Op | None" = None
+    known: Storage | None = None
+    is_unset: bool = False  # arbitrary, though something may read them
+    writes: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class View:
+    """A tensor's value at one moment."""
+
+    contents: Contents
+    dtype: torch.dtype
+    geometry: tuple[int, torch.Size, tuple[int, ...]]
+    is_conj: bool
+    is_neg: bool
+
+    @staticmethod
+    def of(tensor: torch.Tensor, contents: Contents) -> "View":
+        geometry = int(tensor.storage_offset()), tensor.shape, tensor.stride()
+        return View(contents, tensor.dtype, geometry, tensor.is_conj(), tensor.is_neg())
+
+    def on(self, storage: Storage) -> torch.Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        tensor.set_(storage, *self.geometry)
+        tensor = torch.ops.aten._neg_view(tensor) if self.is_neg else tensor
+        return tensor.conj() if self.is_conj else tensor
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """One call, with a View for each tensor among the leaves of its arguments and results."""
+
+    function: Callable[..., Any]
+    leaves: list[Any]
+    structure: Any
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    writes: dict[Contents, Contents] = field(default_factory=dict)  # before, and after
+    results: list[View] = field(default_factory=list)
+    draw: "Draw | None" = None
+
+    @property
+    def reads(self) -> list[Contents]:
+        return list(dict.fromkeys(x.contents for x in self.leaves if isinstance(x, View)))
+
+    def run(self, storages: dict[Contents, Storage]) -> Iterator[tuple[Contents, Storage]]:
+        leaves = [x.on(storages[x.contents]) if isinstance(x, View) else x for x in self.leaves]
+        args, kwargs = torch_internals.unflatten(leaves, self.structure)
+        generator = self.draw.generator if self.draw else torch.default_generator
+        state, dtype = generator.get_state(), torch.get_default_dtype()
+        try:
+            if self.draw:
+                generator.set_state(true_state(self.draw.start))
+            torch.set_default_dtype(self.default_dtype)
+            results = torch_internals.flatten(self.function(*args, **kwargs))[0]
+            if self.draw:
+                self.draw.end = generator.get_state()
+        finally:
+            generator.set_state(state)
+            torch.set_default_dtype(dtype)
+        yield from ((after, storages[before]) for before, after in self.writes.items())
+        for view, result in zip(self.results, results, strict=False):
+            storage, nbytes = result.untyped_storage(), view.contents.nbytes
+            found = View.of(result, view.contents).geometry, result.dtype, storage.nbytes()
+            if found != (view.geometry, view.dtype, nbytes):  # as the meta kernel laid it out
+                view.on(storage := _arbitrary(view.contents, 0)).copy_(result)
+            yield view.contents, storage
+
+
+@dataclass(eq=False)
+class Draw:
+    """A random op's use of its generator. It starts from a state, or where another draw ends."""
+
+    op: Op
+    generator: torch.Generator
+    start: "Draw | torch.Tensor"
+    number: int
+    overwrites: Contents | None  # what it fills has no bearing on how many numbers it takes
+    end: torch.Tensor | None = None
+
+
+def next_token(generator: torch.Generator, call: str) -> torch.Tensor:
+    """Move a generator to a state that follows from its present one and the call, and return it."""
+    state = torch.Generator().manual_seed(generator.initial_seed()).get_state()
+    words = hashlib.shake_256(state_key(generator) + call.encode()).digest(len(state[_TWISTER]))
+    state[_TWISTER] = torch.frombuffer(bytearray(words), dtype=torch.uint8)
+    return generator.set_state(state).get_state()
+
+
+def state_key(generator: torch.Generator) -> bytes:
+    return hashlib.sha256(generator.get_state().numpy().tobytes()).digest()
+
+
+def catch_up(last: Draw | torch.Tensor, seconds: float = float("inf")) -> bool:
+    """Find where all draws up to `last` end, by making them. False if the time ran out first."""
+    pending, deadline = [], time.monotonic() + seconds
+    while isinstance(last, Draw) and last.end is None:
+        pending.append(last)
+        last = last.start
+    for draw in reversed(pending):
+        if time.monotonic() > deadline:
+            return False
+        needed = {x: Contents(x.nbytes) if x is draw.overwrites else x for x in draw.op.reads}
+        list(draw.op.run({key: replay(contents) for key, contents in needed.items()}))
+    return True
+
+
+def true_state(position: Draw | torch.Tensor) -> torch.Tensor:
+    catch_up(position)
+    state = position.end if isinstance(position, Draw) else position
+    assert state is not None
+    return state
+
+
+def ops_behind(contents: Contents) -> list[Op]:
+    """Depth first, so that few results are live at once."""
+    order, seen, stack = [], set(), [(contents, False)]
+    while stack:
+        contents, is_ready = stack.pop()
+        if (op := contents.op) and is_ready:
+            order.append(op)
+        elif op and contents.known is None and op not in seen:
+            seen.add(op)
+            stack += [(contents, True), *((read, False) for read in reversed(op.reads))]
+    return order
+
+
+def replay(wanted: Contents, filler: int = 0) -> Storage:
+    """A new storage with these contents. Every byte that nothing has set counts as `filler`."""
+    ops = ops_behind(wanted)
+    uses = Counter([wanted, *(contents for op in ops for contents in op.reads)])
+    is_certain = not any(contents.is_unset for contents in uses)
+    live: dict[Contents, Storage] = {}
+
+    def take(contents: Contents, to_write: bool) -> Storage:
+        uses[contents] -= 1
+        if contents.known is None and contents.op is None:
+            return _arbitrary(contents, filler)
+        if contents.known is None and not uses[contents]:
+            return live.pop(contents)
+        storage = live[contents] if contents.known is None else contents.known
+        return storage.clone() if to_write else storage
+
+    def keep(results: Iterator[tuple[Contents, Storage]]) -> None:
+        for contents, storage in results:
+            if is_certain and contents.nbytes <= _KEPT_BYTES:
+                contents.known = storage
+            elif uses[contents]:
+                live[contents] = storage
+
+    for op in ops:
+        keep(op.run({contents: take(contents, contents in op.writes) for contents in op.reads}))
+    return take(wanted, to_write=True)
+
+
+def _arbitrary(contents: Contents, filler: int) -> Storage:
+    memory = torch.empty(contents.nbytes, dtype=torch.uint8, device="cpu")
+    return (memory.fill_(filler) if contents.is_unset else memory).untyped_storage()

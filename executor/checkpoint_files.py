@@ -28,9 +28,10 @@ from costmodel.layout import Shape
 from executor import ranks
 from executor.weight_files import Box, Entry
 
-FORMAT = 1
+FORMAT = 2
 INDEX_FILE = "shardwright-checkpoint.json"
 _VALUES_FILE = "values.pt"
+_AS_IN_FORMAT_1: dict[str, Any] = {"updated": {"buffers": {}, "python": {}}}  # which had none
 _SUBFOLDER = re.compile(r"shards-[0-9a-f]{8}")
 # A numpy scalar or a generator's state is plain data too.
 _NUMPY_TYPES: list[Any] = [
@@ -87,7 +88,7 @@ class Chunked(Entry):
             part[_shifted(shared, corner)].copy_(block[_shifted(shared, chunk.starts)])
 
     def _within(self, box: Box) -> Iterator[tuple[Chunk, Box]]:
-        for chunk in self.chunks:
+        for chunk in self.chunks if all(side.start < side.stop for side in box) else ():
             shared = tuple(
                 slice(max(side.start, start), min(side.stop, start + size))
                 for side, start, size in zip(box, chunk.starts, chunk.sizes, strict=True)
@@ -130,7 +131,7 @@ def read(folder: Path) -> Checkpoint:
     name = index["values"]
     stored = _checked_bytes(folder, name, 0, index["files"][name])
     try:
-        return Checkpoint(folder, tensors, decode(stored))
+        return Checkpoint(folder, tensors, _AS_IN_FORMAT_1 | decode(stored))
     except Exception as error:
         raise ShardwrightError(
             f"the checkpoint {folder} holds {_refused_type(error)}, and loading that could run "
@@ -191,6 +192,8 @@ def encode(value: object, what: str) -> bytes:
     try:
         torch.save(value, buffer)
         decode(buffer.getvalue())
+    except ShardwrightError as error:  # a sharded tensor, in a container that isn't looked into
+        raise ShardwrightError(f"{what} holds a sharded tensor outside dicts and lists.") from error
     except Exception as error:
         raise ShardwrightError(
             f"{what} holds {_refused_type(error)}, which a checkpoint can't. Keep to tensors, "

@@ -13,12 +13,6 @@ from planner.buckets import checked_ops
 from planner.graph import Graph, Op, Value
 from planner.rules import factors_of
 
-GRAPHS_DIFFER = (
-    "the ranks ran different graphs in this step. Give all the same batch shapes, and "
-    "make any change to the model, such as eval() or a new attribute, on every rank."
-)
-_STAMP_DIGITS = 3  # hexadecimal, so that thousands of stamps add up exactly in float32
-
 
 @dataclass
 class Faults:
@@ -46,21 +40,15 @@ class Faults:
     def _checked(self) -> list[Op]:
         return checked_ops(self.graph)
 
-    @property
-    def _stamp(self) -> int:
-        return int(self.graph.fingerprint[:_STAMP_DIGITS], 16)
-
     def counts(self, device: torch.device) -> torch.Tensor:
-        own = torch.tensor([self._stamp, self.failure is not None], dtype=torch.float64)
+        own = torch.tensor([self.failure is not None], dtype=torch.float64)
         fine = own.new_zeros(1)  # for the ops of other stages
         flags = (self.bad_indices.get(op, fine).reshape(1) for op in self._checked)
         return torch.cat([part.to(device, torch.float64) for part in (own, *flags)])
 
     def raise_any(self, totals: torch.Tensor) -> None:
         """`totals` is the sum of all ranks' counts."""
-        stamps, failures, *bad_indices = totals.tolist()
-        if abs(stamps - self._stamp * ranks.size()) > 1e-6 * stamps:
-            raise ShardwrightError(GRAPHS_DIFFER)
+        failures, *bad_indices = totals.tolist()
         for op, count in zip(self._checked, bad_indices, strict=True):
             if count and not failures:
                 ranges = {f"{r.low} to {r.high - 1}": None for r in factors_of(op).rule.indices}

@@ -5,15 +5,24 @@ from dataclasses import dataclass
 
 import torch
 
-from costmodel.errors import ShardwrightError
 from costmodel.layout import Axes, Shape
-from executor import ranks
+from costmodel.mesh import rank_groups
+from executor import control, ranks
+from executor.checksums import quick_checksum
 from executor.grid import Grid
 from planner.adapt import batch_axes
-from planner.capture.batch import Batch, checksum
+from planner.capture.batch import Batch
 from planner.plan import Program
 
-_CHECKED_STEPS = 3
+_SAME_BATCH = (
+    "Pass every rank the same global batch, seeding any shuffle alike. If each rank loads its own "
+    "rows, as with DistributedSampler, pass local_batches=True."
+)
+_SAME_ROWS = (
+    "With local_batches, ranks with one data_rank take the same rows: give the sampler "
+    "num_replicas=parallel.data_size and rank=parallel.data_rank."
+)
+_SAME_SHAPES = "With local_batches, pad all ranks' batches of a step to the same shape."
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,6 @@ class Fed:
 class Feeder:
     def __init__(self, example: Batch, program: Program, grid: Grid, local_batches: bool) -> None:
         self._example, self._local = example, local_batches
-        self._checks_left = _CHECKED_STEPS
         self._example_rows = _with_rows(example)
         rows = example.shapes[min(self._example_rows)][0] if self._example_rows else 1
         self.axes: Axes = ()
@@ -36,6 +44,9 @@ class Feeder:
             if rows % grid.size((*self.axes, axis)) == 0:
                 self.axes += (axis,)
         self.rank, self.size = grid.index(self.axes), grid.size(self.axes)
+        others = tuple(axis + 1 for axis in range(-1, len(grid.shape)) if axis not in self.axes)
+        groups = rank_groups((grid.stages, *grid.shape), others).tolist()
+        self._peers: list[int] = next(group for group in groups if ranks.rank() in group)
 
     @property
     def example_split(self) -> frozenset[int]:
@@ -45,58 +56,43 @@ class Feeder:
         split: frozenset[int] = frozenset()
         if self._local and self.size > 1:
             split = self._example_rows if batch.form == self._example.form else _with_rows(batch)
-        if self._checks_left or self._local:
-            self._compare(batch, split)
         shapes = tuple(
             (shape[0] * self.size, *shape[1:]) if index in split else shape
             for index, shape in enumerate(batch.shapes)
         )
         return Fed(batch, shapes, split)
 
-    def global_contents(self, fed: Fed, needed: Iterable[int]) -> list[torch.Tensor | None]:
+    def compare(self, call: str, fed: Fed) -> None:
+        """Raise on all ranks unless all are in this call, each with the right batch."""
+        batch, form = fed.batch, fed.batch.form
+        shared = quick_checksum(x for at, x in enumerate(batch.tensors) if at not in fed.split)
+        shapes = _differ("shapes or kinds", _SAME_SHAPES if self._local else _SAME_BATCH)
+        contents = _differ("contents", _SAME_ROWS if self._local else _SAME_BATCH)
+        control.meet(
+            call, {shapes: (form.names, form.leaves, form.dtypes, batch.shapes), contents: shared}
+        )
+        if fed.split and len(self._peers) > 1:
+            own = quick_checksum(batch.tensors[at] for at in sorted(fed.split))
+            found = control.compare(call, {contents: own}, among=self._peers)
+            with control.failing_together(call):
+                if found:
+                    raise found.error()
+
+    def global_contents(
+        self, call: str, fed: Fed, needed: Iterable[int]
+    ) -> list[torch.Tensor | None]:
         """The global batch's tensors, where they are known without a gather."""
         tensors: list[torch.Tensor | None] = list(fed.batch.tensors)
         if split := [index for index in needed if index in fed.split]:
-            messages = ranks.tell_all(checksum(fed.batch.tensors[index] for index in split))
-            same = ranks.first_disagreement(messages) is None  # as masks without padding are
+            checksum = quick_checksum(fed.batch.tensors[index] for index in split)
+            same = not control.compare(call, {"masks": checksum})  # as those without padding are
             for index in split:
                 tensors[index] = torch.cat([fed.batch.tensors[index]] * self.size) if same else None
         return tensors
 
-    def _compare(self, batch: Batch, split: frozenset[int]) -> None:
-        form = repr((batch.form.names, batch.form.leaves, batch.form.dtypes, batch.shapes))
-        sums = [None, None]
-        if self._checks_left:
-            sums = [
-                checksum(x for index, x in enumerate(batch.tensors) if (index in split) == own)  # type: ignore[misc]
-                for own in (False, True)
-            ]
-        everyone = ranks.tell_all([form, *sums, self.rank])
-        peers: dict[int, int] = {}
-        for other, (its_form, shared, own, data_rank) in enumerate(everyone):
-            peer = peers.setdefault(data_rank, other)
-            if its_form != everyone[0][0]:
-                raise self._difference(0, other, "shapes or kinds")
-            if shared != everyone[0][1] or own != everyone[peer][2]:
-                raise self._difference(0 if shared != everyone[0][1] else peer, other, "contents")
-        self._checks_left = max(self._checks_left - 1, 0)
 
-    def _difference(self, first: int, second: int, what: str) -> ShardwrightError:
-        if not self._local:
-            advice = (
-                "Pass every rank the same global batch, seeding any shuffle alike. If each rank "
-                "loads its own rows, as with DistributedSampler, pass local_batches=True."
-            )
-        elif what == "contents":
-            advice = (
-                "With local_batches, ranks with one data_rank take the same rows: give the sampler "
-                "num_replicas=parallel.data_size and rank=parallel.data_rank."
-            )
-        else:
-            advice = "With local_batches, pad all ranks' batches of a step to the same shape."
-        return ShardwrightError(
-            f"ranks {first} and {second} passed batches whose {what} differ.\n{advice}"
-        )
+def _differ(what: str, advice: str) -> str:
+    return f"passed batches whose {what} differ.\n{advice}"
 
 
 def _with_rows(batch: Batch) -> frozenset[int]:

@@ -12,15 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from costmodel.layout import Axes, Shape
 from costmodel.mesh import rank_groups
+from executor import control, torch_internals
 from planner.graph import Op
 
 Stages = tuple[int, ...]
-
-_meshes: dict[int, DeviceMesh] = {}  # by identity, since a user's own mesh may equal one of these
-
-
-def is_our_mesh(mesh: DeviceMesh) -> bool:
-    return id(mesh) in _meshes
 
 
 class Grid:
@@ -33,7 +28,7 @@ class Grid:
         self.stage, self._place = divmod(dist.get_rank(), math.prod(shape))
         self.coordinates = tuple(map(int, np.unravel_index(self._place, shape)))
         self.device_mesh = self._device_mesh()
-        _meshes[id(self.device_mesh)] = self.device_mesh
+        self._meshes = {self.stage: self.device_mesh}
         self._groups: dict[Axes, dist.ProcessGroup | None] = {}
         self._background_groups: dict[Axes, dist.ProcessGroup] = {}
         self._groups_across: dict[Stages, dist.ProcessGroup] = {}
@@ -53,6 +48,13 @@ class Grid:
         names = "stage", *(f"axis{axis}" for axis in range(len(self.shape)))
         full = init_device_mesh(self.device.type, shape, mesh_dim_names=names, backend_override=own)
         return full[names[1:]]
+
+    def mesh_of(self, stage: int) -> DeviceMesh:
+        """Another stage's names its ranks, and has no process groups."""
+        if stage not in self._meshes:
+            members = np.arange(dist.get_world_size()).reshape(self.stages, *self.shape)[stage]
+            self._meshes[stage] = torch_internals.mesh_without_groups(self.device.type, members)
+        return self._meshes[stage]
 
     @functools.cached_property
     def host(self) -> "Grid":
@@ -95,8 +97,6 @@ class Grid:
         if axes not in self._groups:
             if self.size(axes) == dist.get_world_size() and not self._backend:
                 self._groups[axes] = None
-            elif len(axes) == 1:
-                self._groups[axes] = self.device_mesh.get_group(axes[0])
             else:
                 self._groups[axes] = self._new_group(axes)
         return self._groups[axes]
@@ -118,7 +118,9 @@ class Grid:
 
     def _own_of(self, members: np.ndarray) -> dist.ProcessGroup:
         group: dist.ProcessGroup
-        group, _ = dist.new_subgroups_by_enumeration(members.tolist(), backend=self._backend)
+        group, _ = dist.new_subgroups_by_enumeration(
+            members.tolist(), control.timeout(), self._backend
+        )
         return group
 
 

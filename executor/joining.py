@@ -58,10 +58,8 @@ def _fresh_store(rank: int, size: int, backend: str) -> dist.Store:
     differently, so the count can't name the part: rank 0 draws a name, and answers each greeting.
     """
     store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=PATIENCE))
-    token, master = secrets.token_hex(8), os.environ["MASTER_ADDR"]
-    with contextlib.suppress(OSError):
-        master = socket.gethostbyname(master)
-    store.set(f"hello/{rank}", json.dumps([token, master, backend]))
+    token = secrets.token_hex(8)
+    store.set(f"hello/{rank}", json.dumps([token, backend]))
     if rank == 0:
         keys = [f"hello/{other}" for other in range(size)]
         store.wait(keys, PATIENCE)
@@ -72,24 +70,34 @@ def _fresh_store(rank: int, size: int, backend: str) -> dist.Store:
             for greeting in store.multi_get(keys):
                 store.set(f"welcome/{json.loads(greeting)[0]}", token)
             time.sleep(0.02)
-        _, masters, backends = zip(*map(json.loads, store.multi_get(keys)), strict=True)
-        # A host may know its own name as a loopback address, where the others know better.
-        best = min(masters, key=lambda address: address.startswith("127."))
+        backends = [json.loads(greeting)[1] for greeting in store.multi_get(keys)]
         without_gpu = backends.index("gloo") if len(set(backends)) > 1 else None
-        store.set(f"{token}/facts", json.dumps([best, without_gpu]))
+        store.set(f"{token}/without GPU", json.dumps(without_gpu))
     else:
         token = store.get(f"welcome/{token}").decode()
         store.add(f"{token}/joined", 1)
-    master, without_gpu = json.loads(store.get(f"{token}/facts"))
-    if without_gpu is not None:
+    if (without_gpu := json.loads(store.get(f"{token}/without GPU"))) is not None:
         raise ShardwrightError(
             f"rank {without_gpu} sees no GPU, and others do. Check that node's driver and its "
             "CUDA_VISIBLE_DEVICES."
         )
-    # gloo goes by the host's name, which often stands for an address that no other node can reach.
-    if interface := _interface_towards(master):
+    store = dist.PrefixStore(token, store)
+    choose_interface(store, rank, size)
+    return store
+
+
+def choose_interface(store: dist.Store, rank: int, size: int) -> None:
+    """gloo goes by the host's name, which often stands for an address that no other node reaches.
+
+    The last rank looks up rank 0's address, since a host may know its own name as a loopback one.
+    """
+    if rank == size - 1:
+        master = os.environ.get("MASTER_ADDR", "")
+        with contextlib.suppress(OSError):
+            master = master and socket.gethostbyname(master)
+        store.set("master", master)
+    if (master := store.get("master").decode()) and (interface := _interface_towards(master)):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    return dist.PrefixStore(token, store)
 
 
 def _interface_towards(address: str) -> str | None:

@@ -34,6 +34,10 @@ class RunFailed(Exception):
     """A run that started and then failed. The message is the first cause."""
 
 
+class RankMissing(ShardwrightError):
+    """Another rank didn't come to a call. Its own fate is the cause."""
+
+
 class End(NamedTuple):
     kind: str
     message: str
@@ -54,7 +58,7 @@ def raised(error: BaseException, rank: int) -> End:
         kind, message = BAD_INPUT if isinstance(error, ShardwrightError) else FAILED, str(error)
     else:
         kind, message = CRASHED, f"rank {rank} failed: {describe_exception(error)}"
-    kind = ECHO if _LOST_PEER.search(message) else kind
+    kind = ECHO if isinstance(error, RankMissing) or _LOST_PEER.search(message) else kind
     return End(kind, message, time.time_ns(), "".join(traceback.format_exception(error)))
 
 

@@ -10,12 +10,15 @@ import torch
 from torch import nn
 
 from costmodel.errors import ShardwrightError
-from executor import checkpoints, ranks
+from executor import checkpoint_loading, checkpoints, control, ranks
 from executor.clipping import clip_by_norm
 from executor.runner import Runner
+from executor.tensors.sharded import ShardedTensor
 from planner.capture.batch import as_arguments, split_target
 from planner.capture.export import Purpose
 from planner.plan import Plan
+
+_CLIP_DIFFERENTLY = "passed clip_grad_norm_ different numbers. Pass the same on all."
 
 
 class Parallel:
@@ -48,15 +51,7 @@ class Parallel:
         return (parameter for _, parameter in self.named_parameters())
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """Those of this rank's stage.
-
-        No optimizer takes an empty list, so a stage that trains none also gives one of another
-        stage's. It is on the meta device, and never gets a gradient.
-        """
-        stored = self._runner.stored
-        trained = [name for name, held in stored.items() if held.parameter.requires_grad]
-        spare = [] if any(stored[name].is_here for name in trained) else (trained or [*stored])[:1]
-        return ((name, x.parameter) for name, x in stored.items() if x.is_here or name in spare)
+        return ((name, stored.parameter) for name, stored in self._runner.stored.items())
 
     def forward_backward(self, batch: Any) -> torch.Tensor:
         """Add the batch's gradients to `.grad`, and return its detached loss."""
@@ -84,22 +79,21 @@ class Parallel:
         """Scale the gradients as `torch.nn.utils.clip_grad_norm_` does, and return their norm."""
         if not float(norm_type) > 0:
             raise ShardwrightError(f"norm_type is {norm_type}. Pass a number above 0, or inf.")
-        runner = self._runner
-        return clip_by_norm(runner.stored.values(), runner.grid, float(max_norm), float(norm_type))
+        control.meet("clip_grad_norm_", {_CLIP_DIFFERENTLY: (float(max_norm), float(norm_type))})
+        return clip_by_norm(self._runner.stored.values(), float(max_norm), float(norm_type))
 
     def full_state_dict(self, rank0_only: bool = False) -> dict[str, Any]:
         """Plain CPU copies under the model's own keys; with `rank0_only`, empty on other ranks."""
-        keeps = not rank0_only or ranks.rank() == 0
-        copies = {}
-        for stored in self._runner.stored.values():
-            tensor = stored.whole(stored.parameter)
-            copies[id(stored.parameter)] = _cpu_copy(tensor) if keeps else None
-        if not keeps:
-            return {}
-        return {
-            key: copies[id(value)] if id(value) in copies else _cpu_copy(value)
-            for key, value in self._model.state_dict(keep_vars=True).items()
-        }
+        keeps, call = not rank0_only or ranks.rank() == 0, "full_state_dict"
+        self._runner.agree(call, {})
+        state = self._model.state_dict(keep_vars=True)
+        held = {id(stored.parameter): stored for stored in self._runner.stored.values()}
+        copies: dict[int, Any] = {}  # a tied weight's names share one
+        for identity, value in {id(value): value for value in state.values()}.items():
+            if identity in held:
+                value = held[identity].shards(value).whole(call)
+            copies[identity] = _cpu_copy(value) if keeps else None
+        return {key: copies[id(value)] for key, value in state.items()} if keeps else {}
 
     def save_checkpoint(
         self,
@@ -107,41 +101,41 @@ class Parallel:
         optimizer: torch.optim.Optimizer | None,
         extra: Mapping[str, Any] | None = None,
     ) -> None:
-        """Save the state dict, the optimizer, dropout's random state and rank 0's `extra`.
+        """Save the model, the optimizer, dropout's random state and rank 0's `extra`.
 
         A checkpoint that is in `folder` is replaced only by a whole new one.
         """
-        runner = self._runner
-        live = checkpoints.Live(self._model, runner.stored, optimizer)
-        dropout = {"seed": runner.seed, "steps": runner.steps}
-        checkpoints.save(_path(folder), live, runner.grid, dropout, {} if extra is None else extra)
+        with control.failing_together("save_checkpoint"):
+            path = _path(folder)
+        self._runner.agree("save_checkpoint", {})
+        checkpoints.save(path, self._live(optimizer), {} if extra is None else extra)
 
     def load_checkpoint(
         self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None
     ) -> dict[str, Any]:
         """Load what `save_checkpoint` wrote, under any plan, and return its `extra`."""
-        runner = self._runner
-        live = checkpoints.Live(self._model, runner.stored, optimizer)
-        dropout, extra = checkpoints.load(_path(folder), live)
-        runner.seed, runner.steps = dropout["seed"], dropout["steps"]
-        return extra
+        with control.failing_together("load_checkpoint"):
+            path = _path(folder)
+        control.meet("load_checkpoint")
+        return checkpoint_loading.load(path, self._live(optimizer))
+
+    def _live(self, optimizer: torch.optim.Optimizer | None) -> checkpoints.Live:
+        return checkpoints.Live(self._runner, optimizer)
 
 
 def full_gradients(parallel: Parallel) -> dict[str, torch.Tensor | None]:
     """Whole dense CPU copies. Call it on every rank."""
-    stored = parallel._runner.stored
-    found = {name for name, held in stored.items() if held.parameter.grad is not None}
-    if parallel._runner.grid.stages > 1:
-        found = found.union(*ranks.tell_all(list(found)))
     return {
-        name: _cpu_copy(held.whole(held.parameter.grad)) if name in found else None
-        for name, held in stored.items()
+        name: None
+        if stored.parameter.grad is None
+        else _cpu_copy(stored.shards(stored.parameter.grad).whole("full_gradients"))
+        for name, stored in parallel._runner.stored.items()
     }
 
 
 def check_savable(parallel: Parallel, optimizer: torch.optim.Optimizer) -> None:
     """Raise what `save_checkpoint` would about their state. Call it on every rank."""
-    checkpoints.collect(checkpoints.Live(parallel._model, parallel._runner.stored, optimizer))
+    checkpoints.collect(parallel._live(optimizer), {})
 
 
 def finite_parameters(parallel: Parallel) -> set[str]:
@@ -149,7 +143,7 @@ def finite_parameters(parallel: Parallel) -> set[str]:
     return {
         name
         for name, stored in parallel._runner.stored.items()
-        if stored.is_here and stored.local(stored.parameter).isfinite().all()
+        if stored.shards(stored.parameter).local.isfinite().all()
     }
 
 
@@ -168,6 +162,7 @@ def _path(folder: object) -> Path:
 def _cpu_copy(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value  # a module's extra state
+    value = value.full_tensor() if isinstance(value, ShardedTensor) else value
     return value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 

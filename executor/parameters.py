@@ -1,96 +1,41 @@
-"""A model's weights, split as a plan stores them and put back in the model's own places."""
+"""Moves a model's weights into the shards that a plan gives each rank."""
 
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from costmodel.errors import ShardwrightError
-from costmodel.layout import Layout, Shape, replicated
+from costmodel.layout import replicated
 from executor import ranks
-from executor.collectives import local_part, whole
-from executor.grid import Grid, Stages
-from executor.messages import broadcast
-from executor.startup import Part, Startup, box_of
-from executor.torch_internals import distributed_like, local_tensor
-from executor.weight_files import Box
+from executor.collectives import local_part
+from executor.grid import Grid
+from executor.startup import Part, Startup
+from executor.stored import Stored
+from executor.tensors.sharded import ShardedTensor
+from executor.tensors.sharding import sharding_of
 from planner import torch_internals
 from planner.capture.slots import Slot, tensor_slots
 from planner.graph import Graph
 from planner.kinds import CONSTANT, PARAMETER
 from planner.plan import Program
 
-_TAKEN = "_taken_over_by_shardwright"
-_STAGED = "_in_a_shardwright_pipeline"
 
-
-@dataclass
-class Stored:
-    """A DTensor of the global shape. A table with sparse gradients is a plain tensor of this
-    rank's part instead, since torch's optimizers take no sparse DTensor. Outside its `stages`,
-    a parameter is on the meta device."""
-
-    parameter: nn.Parameter
-    shape: Shape
-    layout: Layout
-    grid: Grid
-    stages: Stages
+class _Replaced(nn.Parameter):
+    """What a parameter becomes once its shards have its place. An optimizer that still holds it
+    would find no gradient, and train nothing."""
 
     @property
-    def is_here(self) -> bool:
-        return self.grid.stage in self.stages
-
-    def local(self, tensor: torch.Tensor) -> torch.Tensor:
-        """This rank's part of the parameter or its gradient, sharing its memory."""
-        return (local_tensor(tensor) if isinstance(tensor, DTensor) else tensor).detach()
-
-    @functools.cached_property
-    def box(self) -> Box:
-        """Where this rank's part lies in the whole."""
-        return box_of(self.shape, self.layout, self.grid)
-
-    def like_parameter(self, local: torch.Tensor) -> torch.Tensor:
-        if isinstance(self.parameter, DTensor):
-            return _as_dtensor(local.to_dense(), self.shape, self.layout, self.grid)
-        return local
-
-    def whole(self, tensor: torch.Tensor | None) -> torch.Tensor:
-        """The parameter or its gradient, on all ranks. Only its first stage's `tensor` is read."""
-        grid = self.grid
-        if grid.stage == self.stages[0]:
-            assert tensor is not None
-            found = whole(self.local(tensor).to_dense(), self.shape, self.layout, grid)
-        else:
-            found = torch.empty(self.shape, dtype=self.parameter.dtype, device=grid.device)
-        return broadcast(found, self.stages[0], grid.all_stages, grid)
-
-    def add_gradient(self, local: torch.Tensor) -> None:
-        parameter = self.parameter
-        if isinstance(parameter, DTensor):
-            local = local.to_dense().contiguous()  # a fused optimizer takes that for granted
-            if parameter.grad is None:
-                parameter.grad = distributed_like(parameter, local)
-            else:
-                self.local(parameter.grad).add_(local)
-        elif parameter.grad is None:
-            parameter.grad = local
-        else:
-            parameter.grad = (
-                local + parameter.grad if parameter.grad.is_sparse else parameter.grad + local
-            )
-
-
-def _as_dtensor(local: torch.Tensor, shape: Shape, layout: Layout, grid: Grid) -> DTensor:
-    placements = [Shard(held.dim) if held.is_shard else Replicate() for held in layout]
-    strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-    return DTensor.from_local(
-        local, grid.device_mesh, placements, shape=torch.Size(shape), stride=strides
-    )
+    def grad(self) -> Any:  # type: ignore[override]
+        raise ShardwrightError(
+            "this optimizer, or other code, holds the parameters that the model had before "
+            "parallelize. Create it afterwards, from parallel.parameters()."
+        )
 
 
 def check_weights(model: nn.Module) -> None:
@@ -100,7 +45,7 @@ def check_weights(model: nn.Module) -> None:
         tensor = slot.tensor
         if nn.parameter.is_lazy(tensor):
             continue  # capture refuses it
-        if isinstance(tensor, DTensor) or was_replaced(tensor) or is_staged(tensor):
+        if isinstance(tensor, DTensor | _Replaced):
             raise ShardwrightError(
                 f"'{name}' is already distributed. Pass a fresh single-device model."
             )
@@ -159,16 +104,16 @@ def take_over(
             assert local is not None
             slot.put(local.requires_grad_(slot.tensor.requires_grad))
             continue
-        shape = tuple(slot.tensor.shape)
-        if local is None or name not in here:
-            local = torch.empty(shape, dtype=part.dtype, device="meta")
-        elif not graph.has_sparse_gradient(parameters[name]):
-            local = _as_dtensor(local, shape, part.layout, grid)
-        parameter = nn.Parameter(local, slot.tensor.requires_grad)
-        if grid.stages > 1:
-            setattr(parameter, _STAGED, True)
-        stored[name] = Stored(parameter, shape, part.layout, grid, homes[name])
+        shape, sharding = slot.tensor.shape, sharding_of(grid, part.layout, homes[name])
+        if local is None or not sharding.is_here:
+            local = torch.empty(0, *shape[1:], dtype=part.dtype, device=part.device)
+        is_sparse = graph.has_sparse_gradient(parameters[name])
+        stored[name] = Stored(name, local, shape, sharding, is_sparse)
+        parameter = stored[name].parameter.requires_grad_(slot.tensor.requires_grad)
+        vars(parameter).update(vars(slot.tensor) | vars(parameter))  # such as _no_weight_decay
         slot.put(parameter)
+        if is_sparse:
+            _show_whole_in_state_dicts(model, slot, stored[name])
         _release(slot.tensor)
     return stored
 
@@ -186,22 +131,31 @@ def _release(parameter: torch.Tensor) -> None:
     filler = math.nan if parameter.is_floating_point() else 0
     parameter.grad = None
     parameter.data = parameter.new_full((), filler).expand(parameter.shape)
-    setattr(parameter, _TAKEN, True)
+    parameter.__class__ = _Replaced
+
+
+def _show_whole_in_state_dicts(model: nn.Module, slot: Slot, stored: Stored) -> None:
+    """A sparse table is a plain shard, which must not be saved or loaded as if it were whole."""
+
+    def saved(key: str, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+        if not isinstance(state[prefix + key], nn.Parameter):  # or else keep_vars asks for it
+            state[prefix + key] = ShardedTensor(stored.shards(state[prefix + key]))
+
+    def loaded(key: str, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        if isinstance(value := state.get(prefix + key), DTensor):
+            value = value.full_tensor()
+        if isinstance(value, torch.Tensor) and value.shape == stored.shape:
+            state[prefix + key] = stored.sharding.take(value)
+
+    for path, _, key in (name.rpartition(".") for name in slot.names):
+        module = model.get_submodule(path)
+        module.register_state_dict_post_hook(functools.partial(saved, key))
+        module.register_load_state_dict_pre_hook(functools.partial(loaded, key))
 
 
 def are_alike(parameters: Sequence[torch.Tensor]) -> bool:
     """Whether one kernel can take them all: none is a sparse table, on the host, or complex."""
     kinds = {
-        id(held.device_mesh) if isinstance(held, DTensor) and not held.is_complex() else None
-        for held in parameters
-        if not (held.is_meta and is_staged(held))
+        x.device if isinstance(x, DTensor) and not x.is_complex() else None for x in parameters
     }
     return len(kinds) == 1 and None not in kinds
-
-
-def is_staged(parameter: torch.Tensor) -> bool:
-    return hasattr(parameter, _STAGED)
-
-
-def was_replaced(parameter: torch.Tensor) -> bool:
-    return hasattr(parameter, _TAKEN)

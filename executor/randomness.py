@@ -7,9 +7,15 @@ from collections.abc import Iterator
 import torch
 
 
-def _generators(device: torch.device) -> list[torch.Generator]:
-    gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-    return [torch.default_generator, *gpu]
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type != "cuda":
+        return torch.default_generator
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.cuda.default_generators[index]
+
+
+def _generators(device: torch.device) -> set[torch.Generator]:
+    return {torch.default_generator, default_generator(device)}
 
 
 def reseed(device: torch.device, seed: int, step: int, op_name: str, share: object) -> None:

@@ -1,9 +1,5 @@
-"""This process's place in the job, and small messages that keep all ranks in agreement.
+"""This process's place in the job, and work that the ranks do or wait for together."""
 
-The messages go through the rendezvous store, so the only collectives of a step are its plan's.
-"""
-
-import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -14,13 +10,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_store
 
-from costmodel.errors import ShardwrightError, first_line
+from executor import control
 from executor.heap import keep_freed_memory
-from executor.joining import PATIENCE, local_gpu, start_group
+from executor.joining import PATIENCE, choose_interface, local_gpu, start_group
 
 Result = TypeVar("Result")
 
-_rounds = itertools.count()
+_SHARED_WORK = "work that all ranks share"
 # The store of a group that the user started may hold the messages from before a restart.
 _prefix = f"shardwright/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
 
@@ -31,6 +27,9 @@ def start() -> torch.device:
     if not dist.is_initialized():
         start_group()
         _prefix = "shardwright"
+    elif dist.get_backend() == "nccl":  # the control group is then the first to use gloo
+        choose_interface(dist.PrefixStore(_prefix, store()), rank(), size())
+    control.group()
     if "nccl" not in dist.get_backend() or not torch.cuda.is_available():
         keep_freed_memory()
         return torch.device("cpu")
@@ -52,21 +51,8 @@ def size() -> int:
 
 def tell_all(message: Any) -> list[Any]:
     """Every rank's message, by rank. Messages must be JSON, and come back as JSON does."""
-    text = json.dumps(message)
-    if size() == 1:
-        return [json.loads(text)]
-    shared, number = store(), next(_rounds)
-    if rank() != 0:
-        shared.set(f"{_prefix}/{number}/{rank()}", text)
-        shared.wait([f"{_prefix}/{number}"], PATIENCE)
-        return list(json.loads(shared.get(f"{_prefix}/{number}")))
-    keys = [f"{_prefix}/{number}/{other}" for other in range(1, size())]
-    shared.wait(keys, PATIENCE)
-    everyone = "[" + ",".join([text, *(sent.decode() for sent in shared.multi_get(keys))]) + "]"
-    shared.set(f"{_prefix}/{number}", everyone)
-    for key in (*keys, f"{_prefix}/{number - 1}"):  # all have read the round before by now
-        shared.delete_key(key)
-    return list(json.loads(everyone))
+    control.meet("an exchange between all ranks", patience=PATIENCE)
+    return list(map(json.loads, control.gather(json.dumps(message))))
 
 
 def all_arrive(place: str, members: Iterable[int], patience: timedelta) -> bool:
@@ -87,10 +73,8 @@ def largest(numbers: Sequence[int], device: torch.device) -> list[int]:
 
 
 def from_first(work: Callable[[], Result]) -> Result:
-    """Rank 0 does `work`. All get its result, which may be larger than the store takes."""
-    holder: list[Any] = [on_first(work)]
-    dist.broadcast_object_list(holder, src=0)
-    return holder[0]
+    """Rank 0 does `work`, and all get its result."""
+    return control.broadcast(on_first(work))
 
 
 def on_first(work: Callable[[], Result]) -> Result | None:
@@ -100,14 +84,9 @@ def on_first(work: Callable[[], Result]) -> Result | None:
 
 def together(work: Callable[[], Result]) -> Result:
     """Do `work` on every rank. If it fails on any, it fails on all."""
-    try:
+    with control.failing_together(_SHARED_WORK, PATIENCE):
         result = work()
-    except Exception as error:
-        tell_all(str(error) if isinstance(error, ShardwrightError) else first_line(error))
-        raise
-    for other, failure in enumerate(tell_all(None)):
-        if failure is not None:
-            raise ShardwrightError(f"{failure} (on rank {other})" if other else failure)
+    control.meet(_SHARED_WORK, patience=PATIENCE)
     return result
 
 

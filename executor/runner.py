@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,13 +10,14 @@ import torch
 
 from costmodel.errors import ShardwrightError
 from costmodel.layout import Layout
-from executor import ranks
+from executor import control
 from executor.collectives import local_part
-from executor.faults import GRAPHS_DIFFER
 from executor.feeding import Fed, Feeder
 from executor.grid import Grid
-from executor.parameters import Stored
 from executor.programs import Programs
+from executor.stored import Stored, histories, reshard_assigned
+from executor.tensors.sharded import ShardedTensor
+from executor.tensors.shards import CHANGED_DIFFERENTLY
 from planner import kinds, torch_internals
 from planner.capture.batch import read_batch
 from planner.capture.export import Purpose, Trace
@@ -25,6 +27,16 @@ from planner.graph import Graph, Op
 from planner.plan import Plan
 
 Sinks = Mapping[Op, torch.Tensor]
+
+_CALLS = {
+    Purpose.TRAIN: "forward_backward",
+    Purpose.EVALUATE: "evaluate",
+    Purpose.PREDICT: "predict",
+}
+_GRAPHS_DIFFER = (
+    "would run different graphs in this step. Make any change to the model, such as eval(), a "
+    "frozen parameter or a new attribute, on every rank."
+)
 
 
 @dataclasses.dataclass
@@ -38,44 +50,57 @@ class Runner:
     steps: int = 0
     compiles: bool = False
     last_graph: Graph | None = None
+    updated: set[str] = dataclasses.field(default_factory=set)  # the buffers that steps have set
 
     def __post_init__(self) -> None:
-        self._frozen = {name: not x.parameter.requires_grad for name, x in self.stored.items()}
-        homes = {name: stored.stages for name, stored in self.stored.items()}
+        homes = {name: stored.sharding.stages for name, stored in self.stored.items()}
         self._programs = Programs(self.plan, self.grid, homes, self.feeder.axes, self.compiles)
 
     def step(self, batch: Any, purpose: Purpose) -> Any:
         """The loss, or the model's output for a prediction."""
-        fed = self.feeder.feed(read_batch(batch))
-        if self.grid.stages > 1:
-            self._follow_freezing()
-        slots = self._slots()
-        sized = self.variants.at(fed.batch, fed.shapes, purpose)
-        whole = sized.graph(self.feeder.global_contents(fed, sized.masks.inputs))
-        # Stages that disagree about their messages would never get as far as comparing stamps.
-        if self.grid.stages > 1 and len(set(ranks.tell_all(whole.fingerprint))) > 1:
-            raise ShardwrightError(GRAPHS_DIFFER)
+        call = _CALLS[purpose]
+        with control.failing_together(call):
+            fed = self.feeder.feed(read_batch(batch))
+            slots = self._slots()
+            sized = self.variants.at(fed.batch, fed.shapes, purpose)
+        self.feeder.compare(call, fed)
+        whole = sized.graph(self.feeder.global_contents(call, fed, sized.masks.inputs))
+        self.agree(call, {_GRAPHS_DIFFER: whole.fingerprint})
         run, self.last_graph = self._programs.work_for(whole, fed.split), whole
-        source = functools.partial(self._source, fed, slots)
-        with torch.inference_mode(False), torch.set_grad_enabled(purpose is Purpose.TRAIN):
-            results = run(source, self.seed, self.steps)
+        with torch.inference_mode(False):
+            reshard_assigned(self.stored.values(), call)
+            parts = {name: stored.local(call) for name, stored in self.stored.items()}
+            source = functools.partial(self._source, fed, slots, parts)
+            with torch.set_grad_enabled(purpose is Purpose.TRAIN):
+                results = run(source, self.seed, self.steps)
         results.raise_faults()
         with torch.no_grad():
-            while results.gradients:  # one by one, so that adding to old ones frees the new
-                op, gradient = results.gradients.popitem()
-                self.stored[op.key].add_gradient(gradient)
+            if purpose is Purpose.TRAIN:
+                self._add_gradients(call, results.gradients)
             self._side_effects(results.sinks, slots, sized.trace)
         self.steps += purpose is Purpose.TRAIN
         return _output(results.sinks, sized.trace) if purpose is Purpose.PREDICT else results.loss
 
-    def _follow_freezing(self) -> None:
-        """A stage's `parameters()` are its own, so it must tell the others which it has frozen."""
-        now = {name: not stored.parameter.requires_grad for name, stored in self.stored.items()}
-        changes = {name: flag for name, flag in now.items() if flag != self._frozen[name]}
-        for told in ranks.tell_all(changes):
-            self._frozen |= told
-            for name, is_frozen in told.items():
-                self.stored[name].parameter.requires_grad_(not is_frozen)
+    def agree(self, call: str, facts: control.Facts) -> None:
+        """Raise on all ranks unless all are in this call, with these facts and the same weights."""
+        own = histories(self.stored.values())
+        found = control.compare(call, {**facts, CHANGED_DIFFERENTLY: own})
+        if found and found.fact == CHANGED_DIFFERENTLY:
+            everyones = control.gather(own)
+            first, second = everyones[found.first], everyones[found.second]
+            name = next(name for name in own if first[name] != second[name])
+            found = found._replace(fact=found.fact.format(f"'{name}' or its gradient"))
+        if found:
+            raise found.error()
+
+    def _add_gradients(self, call: str, gradients: dict[Op, torch.Tensor]) -> None:
+        ops = {op.key: op for op in gradients}
+        flags = [name in ops for name in self.stored]
+        if self.grid.stages > 1:  # every rank has a `.grad` where any stage has
+            flags = control.anywhere(call, flags)
+        for stored in itertools.compress(self.stored.values(), flags):
+            # One by one, so that adding to old ones frees the new.
+            stored.add_gradient(gradients.pop(ops[stored.name]) if stored.name in ops else None)
 
     def _slots(self) -> dict[str, Slot]:
         slots = self.variants.slots()
@@ -88,15 +113,23 @@ class Runner:
                 )
         return slots
 
-    def _source(self, fed: Fed, slots: Mapping[str, Slot], op: Op, layout: Layout) -> torch.Tensor:
+    def _source(
+        self,
+        fed: Fed,
+        slots: Mapping[str, Slot],
+        parts: Mapping[str, torch.Tensor],
+        op: Op,
+        layout: Layout,
+    ) -> torch.Tensor:
         if op.kind == kinds.PARAMETER:
-            stored = self.stored[op.key]
-            return stored.local(stored.parameter)
+            return parts[op.key].detach()
         if op.kind == kinds.INPUT:
             tensor = fed.batch.tensors[op.key]
             tensor = tensor if op.key in fed.split else local_part(tensor, layout, self.grid)
             return tensor.to(self.grid.device).contiguous()
         held: torch.Tensor = op.key if op.kind == kinds.CONSTANT else slots[op.key].tensor
+        if isinstance(held, ShardedTensor):
+            held = held.shards.replica(f"The model's use of {op.name}")
         return held.detach().to(self.grid.device, op.output.dtype)
 
     def _side_effects(self, sinks: Sinks, slots: Mapping[str, Slot], trace: Trace) -> None:
@@ -108,11 +141,10 @@ class Runner:
             if op.kind == kinds.ASSIGN:
                 assign(self.variants.subject.model, op.key, tensor)
             elif stored := self.stored.get(op.key):
-                if stored.is_here:
-                    part = local_part(tensor, stored.layout, stored.grid)
-                    stored.local(stored.parameter).copy_(part)
+                stored.write(stored.sharding.take(tensor).to(stored.parameter.device))
             else:
                 slots[op.key].tensor.copy_(tensor)
+        self.updated.update(op.key for op in effects if op.key not in self.stored)
         for update in trace.updates:
             update.apply()
 

@@ -1,31 +1,100 @@
-"""The private APIs of DTensor and of torch's optimizers that a step uses, for speed."""
+"""The private APIs of torch that sharded tensors and the control group use."""
 
+import contextlib
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
+from torch.utils._foreach_utils import _foreach_supported_types as _clipping_types
+from torch.utils._python_dispatch import TorchDispatchMode
+
+plain_functions = torch._C.DisableTorchFunctionSubclass
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-def local_tensor(distributed: Any) -> torch.Tensor:
-    """A DTensor's own tensor. Its public methods take many times as long."""
-    local: torch.Tensor = distributed._local_tensor
-    return local
+class DispatchMode(TorchDispatchMode):
+    """Without the bookkeeping for torch.compile, which costs more than a small op."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __enter__(self) -> None:
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
 
 
-def distributed_like(distributed: Any, local: torch.Tensor) -> torch.Tensor:
-    """A DTensor that is laid out as another, from a part of the same shape, strides and dtype."""
-    result: torch.Tensor = type(distributed)(local, distributed._spec, requires_grad=False)
-    return result
+def subclass_on(kind: type, memory: torch.Tensor) -> Any:
+    return torch.Tensor._make_subclass(kind, memory)
 
 
-def see_kernel_operands(optimizer: Any, see: Callable[[list[list[Any]]], None] | None) -> None:
-    """Have one of torch's optimizers show `see` its lists for each group, once they are filled."""
-    vars(optimizer).pop("_init_group", None)
-    if see and (fill := getattr(optimizer, "_init_group", None)):
+def wrapper_like(kind: type, meta: torch.Tensor, device: torch.device) -> Any:
+    """A tensor with no memory of its own."""
+    made: Any = torch.Tensor._make_wrapper_subclass(
+        kind, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
+    )
+    torch._C._set_conj(made, meta.is_conj())
+    torch._C._set_neg(made, meta.is_neg())
+    return made
 
-        def fill_and_show(group: Any, *lists: list[Any]) -> Any:
-            result = fill(group, *lists)
-            see(list(lists))
-            return result
 
-        optimizer._init_group = fill_and_show
+def spec_of(tensor: torch.Tensor, mesh: Any, placements: tuple[Any, ...]) -> DTensorSpec:
+    return DTensorSpec(mesh, placements, TensorMeta(tensor.shape, tensor.stride(), tensor.dtype))
+
+
+def mesh_without_groups(device_type: str, ranks: Any) -> DeviceMesh:
+    return DeviceMesh(device_type, ranks, _init_backend=False)
+
+
+def is_composite(op: Any) -> bool:
+    """Whether the op is only a shorthand for others."""
+    return bool(op.has_kernel_for_dispatch_key(_COMPOSITE))
+
+
+def inference_like(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    if torch.is_inference_mode_enabled() == tensor.is_inference():
+        return contextlib.nullcontext()
+    return torch.inference_mode(tensor.is_inference())
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """The number of tensors on this one's memory."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1
+
+
+def register_for_foreach(kind: type[torch.Tensor]) -> None:
+    """torch takes its foreach kernels by default only for the exact types in these lists."""
+    _optimizer_types.append(kind)
+    _clipping_types.append(kind)
+
+
+def before_subclass_data_is_assigned(see: Callable[[torch.Tensor, torch.Tensor], None]) -> object:
+    """Call `see(target, value)` in `target.data = value`, for as long as the result lives.
+
+    That statement runs just one op, and only tensor subclasses have this dispatch key.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: torch.Tensor, value: torch.Tensor) -> Any:
+        with torch._C.DisableTorchFunction():
+            see(target, value)
+            return op.decompose(target, value)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, kernel, "PythonTLSSnapshot")
+    return library
+
+
+def timeout_of(group: Any) -> timedelta:
+    timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
+    return timeout
+
+
+def host_backend(group: Any) -> Any:
+    return group._get_backend(torch.device("cpu"))

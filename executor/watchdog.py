@@ -21,7 +21,7 @@ from executor.outcomes import where
 _TICK_S = 0.25
 _ANSWER_S = 5.0  # for the ranks to say where they are
 _TIME_IS_UP = "time is up"
-_WAITING_IN = ("distributed_c10d.py", "executor/ranks.py")
+_WAITING_IN = ("distributed_c10d.py", "executor/ranks.py", "executor/control.py")
 
 
 def _born(pid: int) -> str | None:

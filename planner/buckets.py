@@ -52,7 +52,7 @@ def has_own_gradient(graph: Graph, parameter: Op) -> bool:
 
 def tally_count(graph: Graph) -> int:
     """The numbers that all ranks sum in each step: the loss, and the counts of faults."""
-    return 3 + len(checked_ops(graph))
+    return 2 + len(checked_ops(graph))
 
 
 def reductions(

@@ -14,11 +14,11 @@ from torch import nn
 from costmodel.cluster import Cluster
 from costmodel.cluster_file import load_cluster
 from costmodel.errors import ShardwrightError
-from executor import ranks
+from executor import control, ranks
 from executor.feeding import Feeder
 from executor.grid import grid_for
 from executor.hardware import local_cluster
-from executor.optimizers import watch_optimizers
+from executor.joining import PATIENCE
 from executor.parallel import Parallel
 from executor.parameters import check_constants, check_weights, take_over
 from executor.runner import Runner
@@ -91,6 +91,7 @@ def parallelize(
     `compile` runs each rank's own ops through torch.compile.
     """
     device = ranks.start()
+    control.meet("parallelize", patience=PATIENCE)  # ranks may take long to build their models
 
     def prepare() -> tuple[Options, _Captured, Plan | None, Startup]:
         checked = read_options(options)
@@ -137,10 +138,9 @@ def parallelize(
     if feeder.example_split and grid.stages == 1:  # an adapted program has no figures of stages
         program = adapt(chosen, graph, feeder.axes, feeder.example_split)
         chosen = dataclasses.replace(chosen, program=program)
-    watch_optimizers()
     former = dict(module.named_parameters())
     stored = take_over(module, graph, chosen.program, grid, startup, seed)
-    shapes = {name: held.shape for name, held in stored.items()}
+    shapes = {name: tuple(held.shape) for name, held in stored.items()}
     captured.variants.subject = Subject(module, loss_fn, bool(checked.precision), shapes, former)
     runner = Runner(captured.variants, chosen, grid, stored, feeder, seed, compiles=bool(compile))
     return Parallel(runner, len(as_arguments(batch)))

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from costmodel.errors import ShardwrightError, first_line
 from executor import checkpoint_files
-from executor.checkpoints import whole_state_dict
+from executor.checkpoint_loading import whole_state_dict
 from shardwright import hf, hf_files, run_folder
 from shardwright.run_folder import MODEL_FOLDER, WEIGHTS_FILE
 

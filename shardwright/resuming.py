@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from costmodel.errors import ShardwrightError
-from executor.parameter_groups import OWN_SETTINGS
+from executor.checkpoint_loading import OWN_SETTINGS
 
 # They say where and by what a config was saved, and nothing of the model.
 _CONFIG_NOTES = ("transformers_version", "_name_or_path", "_commit_hash")

@@ -11,7 +11,7 @@ import torch
 
 from costmodel.cluster import Cluster
 from costmodel.errors import ShardwrightError
-from executor import checkpoint_files, checkpoints
+from executor import checkpoint_files, checkpoint_loading
 from planner import plan_file
 from planner.capture.batch import read_batch
 from planner.plan import Plan
@@ -167,7 +167,7 @@ def _saved_run(training: Training, model: torch.nn.Module) -> Mapping[str, Any] 
     if not {"recipe", "progress"} <= run.keys():
         raise ShardwrightError(f"train didn't write {saved[-1]}. Choose another --out.")
     resuming.refuse_changes(run["recipe"], training.recipe, out)
-    checkpoints.check_model(checkpoint, model, {})
+    checkpoint_loading.check_model(checkpoint, model, {})
     if (step := run["progress"]["step"]) > steps:
         raise ShardwrightError(
             f"the run in {out} has taken {step} steps, and --steps, which counts them all, is "

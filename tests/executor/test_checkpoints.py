@@ -7,6 +7,7 @@ import os
 import pickle
 import resource
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -144,6 +145,66 @@ def test_a_resumed_run_with_dropout_and_a_scheduler_is_bit_identical(ranks, tmp_
     ranks(2).run(work)
 
 
+def test_sharded_tensors_in_extra_come_back_sharded_under_another_plan(ranks, tmp_path):
+    def averaged(model, optimizer, means, steps):
+        for step in steps:
+            losses(model, optimizer, [step])
+            for mean, parameter in zip(means, model.parameters(), strict=True):
+                mean.lerp_(parameter.detach(), 0.25)
+        return means
+
+    def copies(model):
+        return [parameter.detach().clone() for parameter in model.parameters()]
+
+    def work():
+        model = awkward()
+        expected = averaged(model, momentum(model.parameters()), copies(model), range(4))
+        parallel, optimizer = started(awkward(), momentum, stages=2)
+        means = averaged(parallel, optimizer, copies(parallel), range(2))
+        others = {"row": means[0][3], "norm": means[0].norm(), "counts": Counter([1])}
+        parallel.save_checkpoint(tmp_path, optimizer, {"means": means, **others})
+        parallel, optimizer = started(awkward(1), momentum, mode="fsdp+tensor")
+        extra = parallel.load_checkpoint(tmp_path, optimizer)
+        assert extra["row"].tolist() == others["row"].tolist() and extra["norm"] == others["norm"]
+        assert extra["counts"][2] == 0
+        means = averaged(parallel, optimizer, extra["means"], range(2, 4))
+        assert [x.placements for x in means] == [x.placements for x in parallel.parameters()]
+        assert_close([mean.full_tensor() for mean in means], expected)
+        with pytest.raises(ShardwrightError, match="different sharded tensors"):
+            parallel.save_checkpoint(tmp_path, None, {} if dist.get_rank() else {"means": means})
+
+    ranks(4).run(work)
+
+
+def test_all_that_forward_updates_is_saved(ranks, tmp_path):
+    def counting(net, *tokens):
+        net.calls += 1
+        net.seen.add_(1)
+        net.last = net.table(tokens[0]).mean().detach() + net.last
+        return forward(net, *tokens) * (net.calls + net.seen + net.last)
+
+    def build(seed):
+        model = awkward(seed)
+        model.function, model.calls, model.last = counting, 0, torch.zeros((), dtype=torch.float64)
+        model.register_buffer("seen", torch.zeros((), dtype=torch.float64), persistent=False)
+        return model
+
+    def work():
+        found = []
+        for seed in range(3):
+            parallel, optimizer = started(build(seed), momentum)
+            if seed:
+                parallel.load_checkpoint(tmp_path, optimizer)
+                parallel.save_checkpoint(tmp_path, optimizer)  # before any step has shown them
+                parallel.load_checkpoint(tmp_path, optimizer)
+            found += losses(parallel, optimizer, [seed])
+            parallel.save_checkpoint(tmp_path, optimizer)
+        model = build(0)
+        assert_close(found, losses(model, momentum(model.parameters()), range(3)))
+
+    ranks(2).run(work)
+
+
 def test_the_first_format_still_loads(ranks):
     """The fixture is three steps of `two_groups` on `awkward()`. Never write it again."""
 
@@ -206,7 +267,7 @@ def test_a_damaged_checkpoint_is_refused_on_all_ranks_and_changes_nothing(ranks,
         ),
         r"json is cut short": damaged(INDEX_FILE, lambda old: old[:50]),
         r"doesn't match its checksum": damaged(INDEX_FILE, lambda old: old.replace(b"11", b"12")),
-        r"format 2, .* Upgrade": damaged(INDEX_FILE, lambda _: json.dumps({"format": 2}).encode()),
+        r"format 3, .* Upgrade": damaged(INDEX_FILE, lambda _: json.dumps({"format": 3}).encode()),
         r"no whole checkpoint": damaged(INDEX_FILE, None),
     }
     pickled = damaged(".metadata", lambda _: pickle.dumps(Runs(tmp_path / "ran")))
@@ -255,7 +316,7 @@ def test_a_save_that_fails_keeps_the_last_one_and_one_that_works_replaces_it(
         parallel, optimizer = started(awkward(1))
         for extra, message in [
             ({"path": Path()}, "extra holds a pathlib"),
-            ({"mean": [next(parallel.parameters())]}, "'extra.mean.0' is a DTensor"),
+            ({"mean": {*parallel.parameters()}}, "extra holds a sharded tensor outside"),
         ]:
             with pytest.raises(ShardwrightError, match=message):
                 parallel.save_checkpoint(folder, optimizer, extra)

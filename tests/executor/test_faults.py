@@ -34,7 +34,7 @@ def test_ranks_whose_models_have_come_to_differ_are_told(ranks):
         model, batch = classifier(lambda net, h: h * net.scale, scale=1), rows()
         parallel = shardwright.parallelize(model, batch, cluster=cluster(), mode="data")
         model.scale += dist.get_rank()
-        with pytest.raises(ShardwrightError, match="ran different graphs"):
+        with pytest.raises(ShardwrightError, match="would run different graphs"):
             parallel.forward_backward(batch)
 
     ranks(2).run(work)

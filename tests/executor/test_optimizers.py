@@ -43,7 +43,10 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_five_clipped_steps_match_one_process(ranks, name):
     def work():
-        for options in ({"mode": "fsdp+tensor"}, {"mode": "random", "seed": len(name)}):
+        for options in (
+            {"mode": "fsdp+tensor"},
+            {"mode": "random", "seed": len(name), "stages": 2},
+        ):
             model = classifier()
             batches = [rows() for _ in range(5)]
             assert_trains_alike(model, batches, optimizer=OPTIMIZERS[name], clip=0.3, **options)
@@ -51,10 +54,11 @@ def test_five_clipped_steps_match_one_process(ranks, name):
     ranks(4).run(work)
 
 
-def test_lbfgs_matches_one_process(ranks):
+@pytest.mark.parametrize("options", [{"mode": "fsdp+tensor"}, {"mode": "fsdp", "stages": 2}])
+def test_lbfgs_matches_one_process(ranks, options):
     def work():
         reference, model, batch = classifier(), classifier(), rows()
-        parallel = shardwright.parallelize(model, batch, cluster=cluster(), mode="fsdp+tensor")
+        parallel = shardwright.parallelize(model, batch, cluster=cluster(), **options)
         ours, theirs = (optim.LBFGS(x.parameters(), max_iter=3) for x in (parallel, reference))
 
         def plain():
@@ -69,7 +73,7 @@ def test_lbfgs_matches_one_process(ranks):
     ranks(4).run(work)
 
 
-def test_a_write_through_a_view_of_a_split_weight_is_honoured_or_refused(ranks):
+def test_a_write_through_a_view_of_a_split_weight_is_honoured(ranks):
     class Reshaping(optim.SGD):
         @torch.no_grad()
         def step(self, shape):
@@ -80,16 +84,11 @@ def test_a_write_through_a_view_of_a_split_weight_is_honoured_or_refused(ranks):
         parallel = shardwright.parallelize(classifier(), rows(), cluster=cluster(), pins=pins)
         assert local(list(parallel.parameters())[2]).shape == (12, 16)
         Reshaping(reference.parameters()).step(shape)
-        try:
-            Reshaping(parallel.parameters()).step(shape)
-        except shardwright.ShardwrightError as error:
-            return str(error)
+        Reshaping(parallel.parameters()).step(shape)
         assert_close(parallel.full_state_dict(), dict(reference.state_dict()))
-        return "honoured"
 
-    assert ranks(2).run(work, (12, 32)) == ["honoured"] * 2
-    for shape in [(-1,), (128, 3)]:
-        assert all("Reshaping wrote to a view" in said for said in ranks(2).run(work, shape))
+    for shape in [(12, 32), (-1,), (128, 3)]:
+        ranks(2).run(work, shape)
 
 
 def test_the_proximal_step_follows_its_formula():

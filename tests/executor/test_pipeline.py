@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from one_process import Net, assert_close, assert_trains_alike, cluster, plain_loss
 from safetensors.torch import save_model
-from small_models import Watch, floats, rows
+from small_models import Watch, floats, local, rows
 from torch import nn
 
 import shardwright
@@ -64,7 +64,10 @@ def ids(count=8):
 
 def holders(parallel):
     """By each parameter's name, the ranks that have any of it."""
-    own, everyone = [name for name, p in parallel.named_parameters() if not p.is_meta], [None] * 4
+    own, everyone = (
+        [name for name, p in parallel.named_parameters() if local(p).numel()],
+        [None] * 4,
+    )
     dist.all_gather_object(everyone, own)
     names = itertools.chain(*everyone)
     return {name: [rank for rank in range(4) if name in everyone[rank]] for name in names}
@@ -264,10 +267,8 @@ def test_a_fault_in_one_stage_is_raised_on_all_and_the_next_step_is_right(ranks)
         parallel.forward_backward(good)
         forward(reference, *good).backward()
         assert_close(full_gradients(parallel), {n: p.grad for n, p in reference.named_parameters()})
-        with pytest.raises(ShardwrightError, match="different graphs"):
+        with pytest.raises(ShardwrightError, match="ranks [01] and [23] .* shapes or kinds differ"):
             parallel.forward_backward((ids(8 + 2 * (dist.get_rank() // 2))[0], good[1]))
-        with pytest.raises(ShardwrightError, match="stages=1"):
-            torch.optim.LBFGS(parallel.parameters()).step(lambda: 0.0)
 
     ranks(4).run(run)
 

@@ -1,0 +1,1 @@
+"""Parameters and gradients as the user sees them: sharded, and acting as the whole tensor."""

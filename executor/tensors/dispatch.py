@@ -1,0 +1,151 @@
+"""Gives every ATen op on sharded tensors the result that it has on one device."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+
+from executor import control, randomness
+from executor.checksums import quick_checksum
+from executor.tensors import elementwise, reductions
+from executor.tensors.operands import Call, leaves, mapped, signature
+from executor.tensors.shards import History, Shards
+
+aten = torch.ops.aten
+
+_QUERIES = frozenset({"is_same_size", "is_pinned", "record_stream"})
+_SIZED_FACTORIES = frozenset({"new_empty", "new_zeros", "new_ones", "new_full"})
+
+
+def run(call: Call) -> Any:
+    """A tensor in the result is `Shards` too, unless it is a plain operand or is sparse."""
+    op, name = call.op, call.name
+    if op.namespace != "aten" or not call.operands():
+        return _gathered(call)
+    if op.is_view or torch.Tag.inplace_view in op.tags:
+        return _view(call)
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return _random(call)
+    if name in _QUERIES:
+        return call.run(Shards.meta if name == "is_same_size" else lambda x: x.local)
+    if name.startswith("new_"):
+        return _new(call)
+    if name == "_foreach_norm":
+        return reductions.foreach_norm(call, run)
+    if name == "_amp_foreach_non_finite_check_and_unscale_":
+        return reductions.unscale(call, _gathered)
+    if reductions.is_reduction(call):
+        return reductions.reduce(call)
+    if elementwise.is_elementwise(name):
+        if isinstance(call.first, list):
+            return elementwise.run_lists(call, _gathered)
+        if (result := elementwise.run_one(call)) is not NotImplemented:
+            return result
+    return _gathered(call)
+
+
+def _gathered(call: Call) -> Any:
+    """Runs the op on whole tensors, and writes each rank's part back."""
+    if not (operands := call.operands()):  # one position of a foreach op's lists may have none
+        return call.op(**call.arguments)
+    written, digest = call.written(), call.digest()
+    bases: dict[int, torch.Tensor] = {}  # by history, so that views of one tensor still overlap
+    wholes: dict[int, Any] = {}
+    # From the last, so that the first is gathered if another operand needs its values.
+    for x in reversed(operands):
+        if not x.sharding.is_replicated and id(x.history) not in bases:
+            is_unread = x is call.first and signature(call.op).ignores_self and not x.views
+            is_unread = is_unread and operands.count(x) == 1
+            base = x.local.new_empty(x.base_shape) if is_unread else x.gather_base(call.name)
+            bases[id(x.history)] = base
+        wholes[id(x)] = x.local if x.sharding.is_replicated else x.viewed(bases[id(x.history)])
+    result = call.run(lambda x: wholes[id(x)])
+
+    for x in (x for x in written if isinstance(x, Shards)):
+        x.history.digest = hash((digest, x.history.digest)) if x.views else digest
+        if x.sharding.is_replicated:
+            x.base_shape = x.local.shape  # `out=` may have resized it
+        elif wholes[id(x)].shape != x.shape:
+            raise x.refusal(f"{call.name}(out=) of another shape", "Leave `out` out.")
+        else:
+            x.local.copy_(x.sharding.take(bases[id(x.history)]))
+    targets = {id(wholes.get(id(x), x)): x for x in written}
+
+    def wrapped(tensor: torch.Tensor) -> Any:
+        if id(tensor) in targets or tensor.layout != torch.strided or tensor.is_quantized:
+            return targets.get(id(tensor), tensor)
+        history = History(operands[0].history.parameter, digest)
+        return Shards(tensor, operands[0].sharding.replicated, tensor.shape, history)
+
+    return mapped(wrapped, result, torch.Tensor)
+
+
+def _view(call: Call) -> Any:
+    """A view of a sharded tensor is only noted, and is taken when its base has been gathered."""
+    x, op = call.first, call.op
+    if call.name == "set_":
+        if isinstance(x, Shards) and op is aten.set_.source_Tensor:
+            source = call.arguments["source"]
+            return source if isinstance(source, Shards) else Shards.of_plain(source, x)
+        raise call.operands()[0].refusal("set_", "Use copy_.")
+    rest = [(name, mapped(Shards.meta, value, Shards)) for name, value in call.arguments.items()]
+    others = dict(rest[1:])
+    if not isinstance(x, Shards):
+        return op(x, **others)
+
+    def view(base: torch.Tensor, index: int | None = None) -> Any:
+        result = op(aten.alias(base) if signature(op).written else base, **others)
+        return result if index is None else result[index]
+
+    def shards(tensor: torch.Tensor, index: int | None = None) -> Shards:
+        if x.sharding.is_replicated:
+            return dataclasses.replace(x, local=tensor, base_shape=tensor.shape)
+        found = dataclasses.replace(x, local=aten.alias(x.local))
+        if _geometry(tensor) != _geometry(before):
+            found.views += (functools.partial(view, index=index),)
+        return found
+
+    before = x.local if x.sharding.is_replicated else rest[0][1]
+    after = view(before)
+    if not isinstance(after, torch.Tensor):
+        return [shards(tensor, index) for index, tensor in enumerate(after)]
+    grows = call.name.startswith("resize") and after.numel() > before.numel()
+    if grows and not x.sharding.is_replicated:
+        raise x.refusal(call.name, "Make a new tensor of that size.")
+    return shards(after)
+
+
+def _geometry(x: torch.Tensor) -> tuple[object, ...]:
+    return x.shape, x.stride(), x.storage_offset(), x.dtype, x.is_conj(), x.is_neg()
+
+
+def _new(call: Call) -> Shards:
+    """A new tensor of a sharded one's shape is sharded like it, as an optimizer's state is."""
+    x, size = call.first, torch.Size(call.arguments["size"])
+    is_like = call.name in _SIZED_FACTORIES and size == x.base_shape
+    arguments = call.arguments | {"size": x.local.shape if is_like else size}
+    local = Call(call.op, arguments).run(lambda operand: operand.local)
+    sharding = x.sharding if is_like else x.sharding.replicated
+    return Shards(local, sharding, size, History(x.history.parameter, call.digest()))
+
+
+def _random(call: Call) -> Any:
+    """Every rank draws the whole tensor from rank 0's generator, which gives one device's draws."""
+    x = call.operands()[0]
+    given = (g for g in leaves(call.arguments.values()) if isinstance(g, torch.Generator))
+    device = call.arguments.get("device") or x.local.device
+    generator = next(given, None) or randomness.default_generator(device)
+    own = first = generator.get_state()
+    where = f"{call.name} of '{x.history.parameter}'"
+    if control.compare(where, {"state": quick_checksum([own])}):
+        first = control.broadcast(own)
+    generator.set_state(first)
+    try:
+        result = _gathered(call)
+    finally:
+        if not torch.equal(own, first):  # ranks that were seeded apart stay so
+            generator.set_state(own)
+    if call.name.endswith("_like") and not x.views and not x.sharding.is_replicated:
+        return result.resharded(x.sharding, call.name)
+    return result

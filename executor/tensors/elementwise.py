@@ -1,0 +1,137 @@
+"""Elementwise, foreach and fused optimizer ops, which run on each rank's own shards."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from executor.tensors.operands import Call, mapped, signature
+from executor.tensors.shards import History, Shards, mixed
+from planner.torch_internals import Overload
+
+_UNTAGGED = frozenset(
+    {"copy", "fill", "zero", "to_copy", "floor_divide", "complex", "polar"}
+    | {f"{value}_like" for value in ("empty", "zeros", "ones", "full")}
+    | {f"fused_{optimizer}" for optimizer in ("adam", "adamw", "sgd", "adagrad")}
+)
+_MISTAGGED = frozenset({"equal", "max", "min"})  # some of their overloads reduce
+
+
+@functools.cache
+def is_elementwise(name: str) -> bool:
+    """torch tags only some of an op's overloads, and neither its in-place nor its foreach form."""
+    name = name.removeprefix("_foreach_").strip("_")
+    packet = getattr(torch.ops.aten, name, None)
+    overloads: list[Overload] = [getattr(packet, x) for x in packet.overloads()] if packet else []
+    is_tagged = any(torch.Tag.pointwise in overload.tags for overload in overloads)
+    return name in _UNTAGGED or (is_tagged and name not in _MISTAGGED)
+
+
+def run_one(call: Call) -> Any:
+    """NotImplemented if no operand's sharding will do for the result."""
+    values = list(call.arguments.values())
+    written = call.written()
+    if (leader := _leader(values, written)) is None:
+        return NotImplemented
+    arguments = {name: _local(x, leader, call.name) for name, x in call.arguments.items()}
+    if not leader.sharding.is_replicated:
+        arguments.pop("memory_format", None)  # shards are always contiguous
+    digest, result = call.digest(), call.op(**arguments)
+    for target in written:
+        assert isinstance(target, Shards)
+        target.history.digest = digest
+    if written:
+        return written[0] if len(written) == 1 else tuple(written)
+    return mapped(functools.partial(like, leader, digest), result, torch.Tensor)
+
+
+def run_lists(call: Call, otherwise: Callable[[Call], Any]) -> Any:
+    """One kernel for all the positions in the lists that can stay local."""
+    lists = {name: x for name, x in call.arguments.items() if isinstance(x, list) and x}
+    rest = {name: x for name, x in call.arguments.items() if name not in lists}
+    rows = list(zip(*lists.values(), strict=True))
+    written = [at for at, name in enumerate(lists) if name in signature(call.op).written]
+    # Step counts are written too, and are plain scalars on every rank.
+    targets = [[row[at] for at in written if at == 0 or not _is_scalar(row[at])] for row in rows]
+    leaders = list(map(_leader, rows, targets))
+    shared, results = mixed([call.name, *rest.values()]), {}
+    if local := [(at, leader) for at, leader in enumerate(leaders) if leader]:
+        digests = [hash((shared, mixed(rows[at]))) for at, _ in local]
+        columns = {
+            name: [_local(column[at], leader, call.name) for at, leader in local]
+            for name, column in lists.items()
+        }
+        scalars = {
+            name: mapped(lambda x: x.whole(call.name), x, Shards) for name, x in rest.items()
+        }
+        made = call.op(**columns, **scalars)
+        for index, ((at, leader), digest) in enumerate(zip(local, digests, strict=True)):
+            for target in targets[at]:
+                target.history.digest = digest
+            results[at] = made and like(leader, digest, made[index])
+    for at, row in enumerate(rows):
+        if at not in results:
+            alone = {name: [x] for name, x in zip(lists, row, strict=True)}
+            made = otherwise(Call(call.op, call.arguments | alone))
+            results[at] = made and made[0]
+    return None if written else [results[at] for at in range(len(rows))]
+
+
+def are_aligned(x: Shards, leader: Shards) -> bool:
+    """Whether this rank holds the same elements of both."""
+    return x.sharding is leader.sharding and x.base_shape == leader.base_shape and not x.views
+
+
+def _is_scalar(value: Any) -> bool:
+    return not isinstance(value, Shards) and not value.dim()
+
+
+def _leader(values: Sequence[Any], written: Sequence[Any]) -> Shards | None:
+    """The operand whose sharding the op takes: the written one, or else the first sharded one."""
+    candidates = written or sorted(
+        (x for x in values if isinstance(x, Shards)), key=lambda x: x.sharding.is_replicated
+    )
+    if not candidates or not isinstance(leader := candidates[0], Shards) or leader.views:
+        return None
+    sharding, shape = leader.sharding, leader.base_shape
+    for x in written:
+        if not isinstance(x, Shards) or x.sharding is not sharding or x.views:
+            return None
+    # Other stages hold a scalar as an empty vector, for which dtypes promote by other rules.
+    if not shape and not written and not sharding.is_replicated:
+        return None
+    for x in values:
+        if isinstance(x, Shards):
+            if not _broadcasts(x.shape, shape):
+                return None
+        elif isinstance(x, torch.Tensor) and (
+            x.layout != torch.strided or not _broadcasts(x.shape, shape)
+        ):
+            return None
+    return leader
+
+
+def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:
+    return shape == to or (
+        len(shape) <= len(to)
+        and all(a in (1, b) for a, b in zip(reversed(shape), reversed(to), strict=False))
+    )
+
+
+def _local(value: Any, leader: Shards, call: str) -> Any:
+    """The part of an operand that meets the leader's shard."""
+    sharding, shape = leader.sharding, leader.base_shape
+    if isinstance(value, Shards):
+        if are_aligned(value, leader):
+            return value.local
+        value = value.whole(call)
+    if not isinstance(value, torch.Tensor) or not value.dim() or sharding.is_replicated:
+        return value
+    return sharding.take(value.expand(shape)).contiguous()
+
+
+def like(leader: Shards, digest: int, local: torch.Tensor) -> Shards:
+    local = local if leader.sharding.is_replicated else local.contiguous()
+    history = History(leader.history.parameter, digest)
+    return Shards(local, leader.sharding, leader.base_shape, history)

@@ -1,0 +1,74 @@
+"""One call of an ATen op, in whose arguments `Shards` stand for the sharded tensors."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from executor.tensors.shards import Shards, mixed
+from planner.torch_internals import Overload
+
+# They replace all of their first operand, or read only its shape.
+FILLS = frozenset(
+    {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "exponential_"}
+)
+
+
+class Signature(NamedTuple):
+    name: str
+    arguments: tuple[str, ...]
+    written: tuple[str, ...]
+    ignores_self: bool
+
+
+@functools.cache
+def signature(op: Overload) -> Signature:
+    name, arguments = op.overloadpacket.__name__, op._schema.arguments
+    written = (x.name for x in arguments if x.alias_info and x.alias_info.is_write)
+    ignores_self = name in FILLS or name.endswith("_like") or name.startswith("new_")
+    return Signature(name, tuple(x.name for x in arguments), tuple(written), ignores_self)
+
+
+class Call(NamedTuple):
+    op: Overload
+    arguments: dict[str, Any]  # by name, in the schema's order
+
+    @property
+    def name(self) -> str:
+        return signature(self.op).name
+
+    @property
+    def first(self) -> Any:
+        return next(iter(self.arguments.values()))
+
+    def operands(self) -> list[Shards]:
+        return [x for x in leaves(self.arguments.values()) if isinstance(x, Shards)]
+
+    def written(self) -> list[Shards | torch.Tensor]:
+        values = map(self.arguments.get, signature(self.op).written)
+        return [x for x in leaves(values) if x is not None]
+
+    def digest(self) -> int:
+        read = list(self.arguments.values())[signature(self.op).ignores_self :]
+        return mixed([self.name, *read])
+
+    def run(self, plain: Callable[[Shards], torch.Tensor]) -> Any:
+        """The op's result, with `plain` in the place of each sharded operand."""
+        return self.op(**{name: mapped(plain, x, Shards) for name, x in self.arguments.items()})
+
+
+def leaves(values: Any) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from value
+        else:
+            yield value
+
+
+def mapped(change: Callable[[Any], Any], value: Any, kind: type) -> Any:
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)([mapped(change, part, kind) for part in value])
+    return value

@@ -1,0 +1,79 @@
+"""Which part of a stored tensor each rank holds, and how the parts make the whole."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from costmodel.layout import REPLICATE, Layout, Shape, axes_with, replicated
+from executor.collectives import whole
+from executor.grid import Grid, Stages
+from executor.messages import broadcast
+from executor.startup import box_of
+from executor.weight_files import Box
+
+
+@dataclass(frozen=True, eq=False)
+class Sharding:
+    """Plain shards on a device mesh. Ranks outside its pipeline `stages` hold no elements.
+
+    `sharding_of` makes each one once, so they compare by identity.
+    """
+
+    grid: Grid
+    layout: Layout
+    stages: Stages
+
+    @functools.cached_property
+    def is_here(self) -> bool:
+        return self.grid.stage in self.stages
+
+    @functools.cached_property
+    def is_replicated(self) -> bool:
+        """Whether every rank of the job holds the whole tensor."""
+        return self.stages == self.grid.all_stages and not any(
+            held.is_shard and size > 1
+            for held, size in zip(self.layout, self.grid.shape, strict=True)
+        )
+
+    @functools.cached_property
+    def is_first_replica(self) -> bool:
+        """True on just one of the ranks that hold this rank's part."""
+        grid = self.grid
+        replicas = axes_with(self.layout, REPLICATE, grid.shape)
+        return grid.stage == self.stages[0] and grid.index(replicas) == 0
+
+    @functools.cached_property
+    def replicated(self) -> "Sharding":
+        return replicated_on(self.grid)
+
+    def box(self, shape: Shape) -> Box:
+        """Where this rank's part lies in a tensor of that shape."""
+        if self.is_here:
+            return _box(tuple(shape), self.layout, self.grid)
+        return slice(0, 0), *(slice(0, size) for size in shape[1:])
+
+    def take(self, tensor: torch.Tensor) -> torch.Tensor:
+        """This rank's part of a whole tensor, as a view."""
+        if self.is_replicated or (self.is_here and not tensor.dim()):
+            return tensor
+        return torch.atleast_1d(tensor)[self.box(tensor.shape)]
+
+    def gather(self, local: torch.Tensor, shape: Shape) -> torch.Tensor:
+        """The whole tensor, on all ranks. It may be `local` itself."""
+        grid = self.grid
+        if self.is_here:
+            found = whole(local.to(grid.device), tuple(shape), self.layout, grid).contiguous()
+        else:
+            found = torch.empty(shape, dtype=local.dtype, device=grid.device)
+        if self.stages != grid.all_stages:
+            found = broadcast(found, self.stages[0], grid.all_stages, grid)
+        return found.to(local.device)
+
+
+sharding_of = functools.cache(Sharding)
+_box = functools.lru_cache(4096)(box_of)
+
+
+def replicated_on(grid: Grid) -> Sharding:
+    return sharding_of(grid, replicated(grid.shape), grid.all_stages)

@@ -14,6 +14,8 @@ from costmodel.cluster_keys import DEVICE_KEYS, FORMAT, LINK_KEYS, TOP_KEYS, Key
 from costmodel.errors import ShardwrightError
 from costmodel.presets import EXPECTED_ERRORS, GPUS_PER_NODE, UNKNOWN_GPU, find_preset
 
+MAX_CHARACTERS = 2**20
+
 # Every key of every table. "" is the top level.
 _KEYED = {"": TOP_KEYS, "device": DEVICE_KEYS, "intra_node": LINK_KEYS, "inter_node": LINK_KEYS}
 _KEYS: dict[str, Sequence[str]] = {table: list(keys) for table, keys in _KEYED.items()} | {
@@ -82,7 +84,11 @@ def _from_file(path: Path) -> Cluster:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig"))
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)  # a pipe doesn't tell its size
+        if len(text) <= MAX_CHARACTERS:
+            return tomllib.loads(text)
+        problem = f"it has over {MAX_CHARACTERS:,} characters. Check that it is the right file."
     except FileNotFoundError:
         problem = "no such file. Check the path, or give a name such as 8xH100."
     except IsADirectoryError:
@@ -96,6 +102,8 @@ def _read(path: Path) -> dict[str, Any]:
             f"not valid TOML: {error}. Write each setting once, on its own line, with plain "
             'spaces and straight quotes around text, as in memory = "80 GiB".'
         )
+    except (ValueError, RecursionError):
+        problem = "a value is too long or too deeply nested. Check that it is the right file."
     raise ShardwrightError(problem)
 
 

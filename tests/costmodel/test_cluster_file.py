@@ -207,3 +207,14 @@ def test_the_files_in_the_docs_load(load):
     page = (Path(__file__).parents[2] / "docs" / "clusters.md").read_text(encoding="utf-8")
     examples = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
     assert [load(example).devices for example in examples] == [16, 4]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("#" * 2**20 + "\n", "over 1,048,576 characters"), ("a = " + "[" * 5000, "nested")],
+    ids=["long", "deep"],
+)
+def test_a_file_that_is_too_large_is_refused(tmp_path, text, message):
+    (tmp_path / "a.toml").write_text(text)
+    with pytest.raises(ShardwrightError, match=message):
+        load_cluster(tmp_path / "a.toml")

@@ -1,17 +1,54 @@
 """A Job's batches, epoch after epoch, and the way back to a place among them."""
 
+import hashlib
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from costmodel.errors import ShardwrightError
 from executor.checkpoint_files import encode
+from executor.fingerprints import TOLERANCE
 from planner.capture.batch import checksum, read_batch
 from shardwright.seeding import RandomStream, seed_everything
 
 _END = object()
+_SAMPLED_ELEMENTS = 2**14  # of each tensor, so that a large batch costs a step no time
+
+
+class _Trace(NamedTuple):
+    """A fingerprint of batches in their order. Floats are summed, to allow for rounding."""
+
+    exact: str = ""
+    squares: float = 0.0
+    weighted: float = 0.0
+
+    def after(self, batch: Any, number: int) -> "_Trace":
+        (exact, squares, weighted), factor = self, 1 + math.sin(number) / 2
+        for tensor in read_batch(batch).tensors:
+            sample = tensor.detach().flatten()[:: tensor.numel() // _SAMPLED_ELEMENTS | 1]
+            exact += str(tuple(tensor.shape))
+            if sample.is_floating_point():
+                values = sample.cpu().double().nan_to_num(0, 0, 0)
+                squares += float(values @ values)
+                weighted += factor * float(values @ torch.arange(1, len(values) + 1).double().sin())
+            else:
+                exact += checksum([sample])
+        return _Trace(hashlib.sha256(exact.encode()).hexdigest(), squares, weighted)
+
+    def is_like(self, other: "_Trace") -> bool:
+        margin = TOLERANCE * math.sqrt(self.squares)
+        return self.exact == other.exact and abs(self.weighted - other.weighted) <= margin
+
+
+def are_same_batches(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """By the fingerprints that both positions have. An earlier release kept the last batch's."""
+    shared = first.keys() & second.keys()
+    if traced := shared & {"first", "all"}:
+        return all(_Trace(*first[key]).is_like(_Trace(*second[key])) for key in traced)
+    return "last" not in shared or first["last"] == second["last"]
 
 
 class Batches:
@@ -24,6 +61,7 @@ class Batches:
         self._rest: Iterator[Any] = iter(())
         self._epoch_random = self._random.state
         self._count, self._last = 0, None
+        self._traces: dict[str, _Trace] = {}  # of the first batch, and of all so far
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -43,10 +81,16 @@ class Batches:
                 "Each call must return a fresh iterable with at least one."
             )
         self._count, self._last = self._count + 1, batch
+        self._traces["all"] = self._traces.get("all", _Trace()).after(batch, self._count)
+        if self._count == 1:
+            self._traces["first"] = self._traces["all"]
         return batch
 
     def position(self) -> dict[str, Any]:
-        position = {"count": self._count, "last": checksum(read_batch(self._last).tensors)}
+        position: dict[str, Any] = {
+            "count": self._count,
+            **{k: tuple(x) for k, x in self._traces.items()},
+        }
         if hasattr(self._epoch, "state_dict") and hasattr(self._epoch, "load_state_dict"):
             state = self._epoch.state_dict()
             try:
@@ -57,20 +101,18 @@ class Batches:
             position |= {"epoch": state, "random": [self._epoch_random, self._random.state]}
         return position
 
-    def go_to(self, position: Mapping[str, Any]) -> None:
-        """Call it before the first batch."""
-        if "epoch" in position:
-            self._jump(position)
-            return
-        # From the very start, since the function may carry any state from epoch to epoch.
-        for _ in range(position["count"]):
-            next(self)
-        if checksum(read_batch(self._last).tensors) != position["last"]:
-            warnings.warn(
-                f"batch {self._count} isn't what it was in the run so far: the data has changed, "
-                "or its order doesn't follow from --seed. The run goes on with the batch after it.",
-                stacklevel=1,
-            )
+    def go_to(self, position: Mapping[str, Any]) -> dict[str, Any]:
+        """Call it before the first batch. Returns the fingerprints of what it read on the way."""
+        if "epoch" not in position:
+            # From the very start, since the function may carry any state from epoch to epoch.
+            for _ in range(position["count"]):
+                next(self)
+            return {**self._traces, "last": checksum(read_batch(self._last).tensors)}
+        next(self)
+        self._jump(position)
+        if "all" in position:
+            self._traces["all"] = _Trace(*position["all"])
+        return {"first": self._traces["first"]}
 
     def _jump(self, position: Mapping[str, Any]) -> None:
         self._epoch_random = self._random.state = position["random"][0]

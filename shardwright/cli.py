@@ -45,7 +45,6 @@ from shardwright.flag_types import (
     option,
 )
 from shardwright.launch_options import LaunchOptions
-from shardwright.schedule import Schedule
 from shardwright.train_options import DEFAULT_TIMEOUT_S, TrainOptions
 
 FAILED, BAD_INPUT = 1, 2
@@ -196,10 +195,12 @@ def train(
     rate: Annotated[
         float | None, option("--lr", "RATE", "Default: the Job's, or 1e-4 with AdamW.")
     ] = None,
-    warmup: Annotated[int, option("--warmup", "N", "Steps in which the rate rises.", min=0)] = 0,
+    warmup: Annotated[
+        int | None, option("--warmup", "N", "Steps in which the rate rises.", min=0)
+    ] = None,
     decay: Annotated[
-        str, option("--decay", "cosine|linear", "Lower the rate to 0 by the last step.")
-    ] = "none",
+        str | None, option("--decay", "cosine|linear|none", "Lower the rate to 0 by the last step.")
+    ] = None,
     clip: Annotated[float | None, option("--clip", "NORM", "Clip the gradient's norm.")] = None,
     checkpoint_every: Annotated[
         int | None, option("--checkpoint-every", "N", "Default: every half hour.", min=1)
@@ -211,10 +212,16 @@ def train(
         int | None, option("--eval-every", "N", "Default: after the last step only.", min=1)
     ] = None,
     tensorboard: Annotated[bool, option("--tensorboard", None, "Write its files too.")] = False,
-    compiles: Annotated[bool, option("--compile", None, "Use torch.compile.")] = False,
+    compiles: Annotated[
+        bool | None, option("--compile/--no-compile", None, "Use torch.compile.")
+    ] = None,
     timeout_s: Annotated[
         float,
-        option("--timeout", "SECONDS", f"Then a rank is stuck. Default: {DEFAULT_TIMEOUT_S:g}."),
+        option(
+            "--timeout",
+            "SECONDS",
+            f"Without progress, until a rank counts as hung. Default: {DEFAULT_TIMEOUT_S:g}.",
+        ),
     ] = DEFAULT_TIMEOUT_S,
     max_restarts: Annotated[
         int, option("--max-restarts", "N", "Resume by itself when a rank fails.", min=0)
@@ -243,7 +250,7 @@ def train(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Plan, start the ranks and train. The same command again resumes."""
-    given: dict[str, Any] = locals() | {"schedule": Schedule(warmup, decay)}
+    given: dict[str, Any] = dict(locals())
     fields = _request_fields(given)
     options = TrainOptions(
         **{own.name: given[own.name] for own in dataclasses.fields(TrainOptions)}
@@ -348,6 +355,8 @@ def _request_fields(given: dict[str, Any]) -> dict[str, Any]:
         spelled = {"pins": "pin", "alltoall": "no-alltoall"}
         listed = ", ".join(f"--{spelled.get(name, name).replace('_', '-')}" for name in searching)
         raise ShardwrightError(f"--plan leaves nothing to search. Leave out either it or {listed}.")
+    if options.get("precision") == "fp32":
+        options["precision"] = None  # not mixed, even if the run to resume was
     Options(**options)
     return {
         "model": given["model"],

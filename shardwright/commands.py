@@ -18,12 +18,13 @@ from executor.hardware import local_cluster
 from executor.launch import launch
 from executor.outcomes import RunFailed
 from executor.ranks import rank
+from executor.startup import outline
 from planner.limits import check_devices
 from planner.plan import Plan
 from planner.words import counted, grid_text
-from shardwright import api, messages
+from shardwright import api, hf_files, messages
 from shardwright.job import Job
-from shardwright.model_spec import ModelSpec, build_model, parse_model
+from shardwright.model_spec import HubSpec, ModelSpec, build_model, parse_model
 from shardwright.optimizers import build_optimizer, optimizer_kind
 from shardwright.verify import Verdict, verify
 
@@ -52,8 +53,9 @@ class Request:
 def run_plan(request: Request) -> Plan:
     """Search for a plan. No rank starts, and no weights are fetched."""
     cluster = cluster_of(request)
-    job = request.spec(cluster).load(weights=False)
-    model = build_model(job)
+    spec = request.spec(cluster)
+    job = spec.load(weights=False)
+    model = build_model(job) if isinstance(spec, HubSpec) else outline(job.model)
     optimizer = optimizer_of(request, job, model)
     return plan_of(request, cluster, job, model, optimizer, interruptible=True)
 
@@ -65,6 +67,8 @@ def run_verify(request: Request) -> str:
     cluster = runnable_cluster(request)
     spec = request.spec(cluster)
     job = spec.load()
+    if isinstance(spec, HubSpec):
+        hf_files.announce_start(spec.name, spec.seed)
     model = _model_with_weights(job)
     plan = plan_of(request, cluster, job, model, optimizer_of(request, job, model))
     del model  # the ranks need the memory

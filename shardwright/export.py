@@ -1,9 +1,7 @@
 """Turns a checkpoint into weights that load without Shardwright."""
 
 import contextlib
-import os
 import shutil
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,10 +13,8 @@ from safetensors.torch import save_file
 from costmodel.errors import ShardwrightError, first_line
 from executor import checkpoint_files
 from executor.checkpoint_loading import whole_state_dict
-from shardwright import hf, hf_files, run_folder
-from shardwright.run_folder import MODEL_FOLDER, WEIGHTS_FILE
-
-HF_FOLDER = "hf"  # in the checkpoint of an hf: model: all of its files but the weights
+from shardwright import hf, hf_files, own_files, run_folder
+from shardwright.run_folder import HF_FOLDER, MODEL_FOLDER, WEIGHTS_FILE
 
 
 def run_export(folder: Path, target: Path, trust_remote_code: bool) -> str:
@@ -36,45 +32,36 @@ def run_export(folder: Path, target: Path, trust_remote_code: bool) -> str:
                 f"{folder} holds no checkpoint. Its weights, {folder / name}, load as they are."
             )
     source = saved[-1] if saved else folder
+    own_files.check_free(own_files.files_in(source / HF_FOLDER), target)
     with run_folder.offering_way_back(folder) if saved else contextlib.nullcontext():
-        export(source, target, trust_remote_code)
+        export(source, target, trust_remote_code, own_files.add)
     is_hf = (source / HF_FOLDER).is_dir()
     return f"The weights of {source} are in {target if is_hf else target / WEIGHTS_FILE}"
 
 
-def export(source: Path, target: Path, trust_remote_code: bool) -> None:
-    state, files = whole_state_dict(checkpoint_files.read(source)), source / HF_FOLDER
-    try:
-        write_weights(state, target, files if files.is_dir() else None, trust_remote_code)
-    except ShardwrightError as error:
-        raise ShardwrightError(f"{error}\nThe weights are safe in {source}.") from None
-
-
-def write_weights(
-    state: dict[str, Any], target: Path, files: Path | None = None, trust_remote_code: bool = False
+def export(
+    source: Path, target: Path, trust_remote_code: bool, place: Callable[[Path, Path], None]
 ) -> None:
-    """Write into the folder `target`. Each file appears whole, and other files there stay."""
+    """Write a checkpoint's weights to a draft, which `place` moves into the folder `target`."""
+    state, files = whole_state_dict(checkpoint_files.read(source)), source / HF_FOLDER
+    safe = f"The weights are safe in {source}."
     try:
-        is_new = not target.exists()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        within = target.parent if is_new else target
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=within) as name:
-            (draft := Path(name, "model")).mkdir()
-            if files:
+        with own_files.drafting(target) as draft:
+            if files.is_dir():
                 _write_transformers(state, files, draft, trust_remote_code)
             else:
                 _write_plain(state, draft / WEIGHTS_FILE)
             for path in draft.iterdir():
                 if path.is_file():  # safetensors ignores the umask, and locks out the user's group
                     path.chmod(draft.stat().st_mode & 0o666)
-            if is_new:
-                draft.rename(target)
-            else:
-                _merge(draft, target, os.replace)
+            place(draft, target)
+    except ShardwrightError as error:
+        raise ShardwrightError(f"{error}\n{safe}") from None
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise ShardwrightError(
             f"can't write the weights to {target}: {cause}. Make room, or choose another folder."
+            f"\n{safe}"
         ) from None
 
 
@@ -94,13 +81,6 @@ def _write_transformers(
     config = hf_files.load_config(str(files), {}, trust_remote_code)
     hf_files.save_model(hf.outline(config, trust_remote_code), state, draft)
     # The config from before training, whose cache isn't switched off, and the tokenizer.
-    _merge(files, draft, shutil.copyfile)
-
-
-def _merge(source: Path, target: Path, bring: Callable[[Path, Path], object]) -> None:
-    for path in sorted(source.rglob("*")):
-        place = target / path.relative_to(source)
-        if path.is_dir():
-            place.mkdir(exist_ok=True)
-        else:
-            bring(path, place)
+    for name in own_files.files_in(files):
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(files / name, draft / name)

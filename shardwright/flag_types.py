@@ -37,7 +37,7 @@ Memory = Annotated[str | None, option("--memory", "SIZE", "A cap per device, suc
 Mesh = Annotated[str | None, option("--mesh", "AxB", "Fix the mesh of a stage, such as 8x4.")]
 Stages = Annotated[int | None, option("--stages", "N", "Fix the number of pipeline stages.", min=1)]
 Precision = Annotated[
-    str | None, option("--precision", "bf16", "Mixed, with float32 master weights.")
+    str | None, option("--precision", "bf16|fp32", "bf16 is mixed, with float32 master weights.")
 ]
 MicroBatches = Annotated[
     int | None, option("--micro-batches", "N", "Fix the number of micro-batches.", min=1)

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ Batch = dict[str, torch.Tensor]
 DEFAULT_TOKENS = 128
 DEFAULT_TRANSCRIPT_TOKENS = 32
 DEFAULT_IMAGE_SIZE = 224
+CHOICES = 4
+_LAYER_DROP = ("layerdrop", "layer_drop")
 # Enough audio for CTC, which needs up to two frames a token after the model's own subsampling.
 WAVEFORM_FRAMES_PER_TOKEN = 4
 FEATURE_FRAMES_PER_TOKEN = 16
@@ -48,7 +50,7 @@ def job_from_config(
     """A Job whose model is float32 and in train mode, with `checkpoint`'s or seeded weights."""
     task = task_of(config, trust_remote_code)
     auto_class = getattr(import_transformers(), task.auto_class)
-    config = _for_training(config)
+    config = _for_training(config, task)
 
     def from_config(device: str) -> Any:
         try:
@@ -84,7 +86,7 @@ def outline(config: Any, trust_remote_code: bool) -> Any:
 
 
 def task_of(config: Any, trust_remote_code: bool = False) -> Task:
-    """The task that the config's `architectures` names, or else the likeliest for its type."""
+    """The task of the class that the config names. If it names none, the likeliest for its type."""
     transformers = import_transformers()
     remote = getattr(config, "auto_map", None) or {}
     classes: dict[Task, list[str]] = {}
@@ -93,42 +95,67 @@ def task_of(config: Any, trust_remote_code: bool = False) -> Task:
         if type(config) in mapping:
             found = mapping[type(config)]
             classes[task] = [c.__name__ for c in (found if isinstance(found, tuple) else [found])]
-        elif trust_remote_code and task.auto_class in remote:
+        if trust_remote_code and task.auto_class in remote:  # the Auto class then takes this one
             classes[task] = [remote[task.auto_class].rpartition(".")[2]]
     for task, names in classes.items():
         if set(names) & set(config.architectures or ()):
             return task
-    if CAUSAL in classes and getattr(config, "is_decoder", False):
-        return CAUSAL
-    if classes:
-        return next(iter(classes))
+    is_decoder = CAUSAL in classes and getattr(config, "is_decoder", False)
+    likeliest = CAUSAL if is_decoder else next(iter(classes), None)
+    if likeliest and not config.architectures:
+        return likeliest
+    if likeliest:
+        known = [name for names in classes.values() for name in names]
+        raise ShardwrightError(
+            f"the config names the class {config.architectures[0]}, for which hf: has no batch "
+            "and loss. Describe it with a shardwright.Job, or choose one of "
+            f"{', '.join(dict.fromkeys(known))}, as in: "
+            f"--set 'architectures=[\"{classes[likeliest][0]}\"]'"
+        )
     if any(task.auto_class in remote for task in TASKS):
         raise ShardwrightError(
             "this model needs Python code of its own. "
             "Read that code, then pass --trust-remote-code to run it."
         )
     raise ShardwrightError(
-        f"hf: covers language models, image classifiers and speech recognition, and a "
+        f"hf: covers language models, classifiers and speech recognition, and a "
         f"{config.model_type!r} model is none of them. Describe it with a shardwright.Job."
     )
 
 
-def _for_training(config: Any) -> Any:
-    """A copy without the cache, and without what decides in Python which ops a step runs."""
+def layer_drops(settings: Mapping[str, Any]) -> list[str]:
+    """The keys of a config's dict that turn layer-drop on, as --set takes them."""
+    keys = []
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            keys += [f"{key}.{inner}" for inner in layer_drops(value)]
+        elif value and str(key).endswith(_LAYER_DROP):
+            keys.append(key)
+    return keys
+
+
+def _for_training(config: Any, task: Task) -> Any:
+    """A copy without the cache, and without what decides in Python which ops a step runs.
+
+    A plan then prices the step that skips no layer. `train` refuses a config that would skip any.
+    """
     config = copy.deepcopy(config)
     config.architectures = config.architectures or []  # Auto classes fail on None for some types
+    if task is SEQUENCE_CLASSIFIER and config.problem_type is None:  # or forward would set it
+        is_regression = config.num_labels == 1
+        config.problem_type = "regression" if is_regression else "single_label_classification"
     switched_off = []
     for part in _parts(config):
         if hasattr(part, "use_cache"):
             part.use_cache = False
         for key, value in list(vars(part).items()):
-            if value and (key.endswith("layerdrop") or key == "apply_spec_augment"):
+            if value and (key.endswith(_LAYER_DROP) or key == "apply_spec_augment"):
                 setattr(part, key, type(value)(0))
                 switched_off.append(key)
     if switched_off:
         warnings.warn(
-            f"switched off {' and '.join(dict.fromkeys(switched_off))}: "
-            "a plan can't hold random choices that are made in Python.",
+            f"the plan leaves out {' and '.join(dict.fromkeys(switched_off))}, whose random "
+            "choices are made in Python. A model that has them on is refused in training.",
             stacklevel=3,
         )
     return config
@@ -177,7 +204,7 @@ def _tokens(config: Any, rows: int, length: int) -> torch.Tensor:
 def _causal_example(model: Any, rows: int, seq: int | None) -> Batch:
     if seq == 1:
         raise ShardwrightError("--seq must be at least 2, so that there is a token to predict.")
-    tokens = _tokens(model.config, rows, _length(model, seq, DEFAULT_TOKENS))
+    tokens = _input_ids(model, rows, seq)
     return {"input_ids": tokens, "labels": tokens.clone()}
 
 
@@ -192,14 +219,56 @@ def _image_example(model: Any, rows: int, seq: int | None) -> Batch:
     size = _lookup(model.config, "image_size") or DEFAULT_IMAGE_SIZE
     height, width = (size, size) if isinstance(size, int) else size[-2:]
     channels = _lookup(model.config, "num_channels") or 3
-    classes = model.config.num_labels
-    return {
-        "pixel_values": torch.randn(rows, channels, height, width),
-        "labels": torch.randint(classes, (rows,)) if classes > 1 else torch.randn(rows),
-    }
+    pixels = torch.randn(rows, channels, height, width)
+    return {"pixel_values": pixels, "labels": _class_labels(model.config, rows)}
+
+
+def _class_labels(config: Any, rows: int) -> torch.Tensor:
+    classes, problem = config.num_labels, getattr(config, "problem_type", None)
+    if classes == 1:
+        return torch.randn(rows)
+    if problem in ("regression", "multi_label_classification"):
+        return torch.randint(2, (rows, classes)).float()
+    return torch.randint(classes, (rows,))
+
+
+def _input_ids(model: Any, rows: int, seq: int | None) -> torch.Tensor:
+    return _tokens(model.config, rows, _length(model, seq, DEFAULT_TOKENS))
+
+
+def _sequence_example(model: Any, rows: int, seq: int | None) -> Batch:
+    config, tokens = model.config, _input_ids(model, rows, seq)
+    if config.is_encoder_decoder:  # it classifies the state at the end token
+        tokens[:, -1] = config.eos_token_id
+    return {"input_ids": tokens, "labels": _class_labels(config, rows)}
+
+
+def _token_example(model: Any, rows: int, seq: int | None) -> Batch:
+    tokens = _input_ids(model, rows, seq)
+    return {"input_ids": tokens, "labels": torch.randint_like(tokens, model.config.num_labels)}
+
+
+def _span_example(model: Any, rows: int, seq: int | None) -> Batch:
+    tokens = _input_ids(model, rows, seq)
+    starts, ends = (torch.randint(tokens.shape[1], (rows,)) for _ in range(2))
+    return {"input_ids": tokens, "start_positions": starts, "end_positions": ends}
+
+
+def _choice_example(model: Any, rows: int, seq: int | None) -> Batch:
+    tokens = _input_ids(model, rows * CHOICES, seq).view(rows, CHOICES, -1)
+    return {"input_ids": tokens, "labels": torch.randint(CHOICES, (rows,))}
+
+
+def _audio_example(model: Any, rows: int, seq: int | None) -> Batch:
+    return _sound(model, rows, seq) | {"labels": _class_labels(model.config, rows)}
 
 
 def _speech_example(model: Any, rows: int, seq: int | None) -> Batch:
+    length = _length(model, seq, DEFAULT_TRANSCRIPT_TOKENS)
+    return _sound(model, rows, seq) | {"labels": _tokens(model.config, rows, length)}
+
+
+def _sound(model: Any, rows: int, seq: int | None) -> Batch:
     config, name = model.config, model.main_input_name
     length = _length(model, seq, DEFAULT_TRANSCRIPT_TOKENS)
     features = _lookup(
@@ -219,7 +288,7 @@ def _speech_example(model: Any, rows: int, seq: int | None) -> Batch:
         shape = (features, 2 * positions)  # a fixed window, halved by a strided convolution
     else:
         shape = (FEATURE_FRAMES_PER_TOKEN * length, features)
-    return {name: torch.randn(rows, *shape), "labels": _tokens(config, rows, length)}
+    return {name: torch.randn(rows, *shape)}
 
 
 def _ctc_loss(config: Any, output: Any, labels: torch.Tensor) -> torch.Tensor:
@@ -239,6 +308,12 @@ def _ctc_loss(config: Any, output: Any, labels: torch.Tensor) -> torch.Tensor:
 CTC = Task("CTC speech model", "AutoModelForCTC", "MODEL_FOR_CTC_MAPPING", _speech_example)
 CAUSAL = Task(
     "causal language model", "AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING", _causal_example
+)
+SEQUENCE_CLASSIFIER = Task(
+    "sequence classifier",
+    "AutoModelForSequenceClassification",
+    "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    _sequence_example,
 )
 # Many types serve several tasks. The one that uses the whole model comes first.
 TASKS = (
@@ -268,4 +343,29 @@ TASKS = (
         _image_example,
     ),
     CAUSAL,
+    SEQUENCE_CLASSIFIER,
+    Task(
+        "token classifier",
+        "AutoModelForTokenClassification",
+        "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
+        _token_example,
+    ),
+    Task(
+        "question-answering model",
+        "AutoModelForQuestionAnswering",
+        "MODEL_FOR_QUESTION_ANSWERING_MAPPING",
+        _span_example,
+    ),
+    Task(
+        "multiple-choice model",
+        "AutoModelForMultipleChoice",
+        "MODEL_FOR_MULTIPLE_CHOICE_MAPPING",
+        _choice_example,
+    ),
+    Task(
+        "audio classifier",
+        "AutoModelForAudioClassification",
+        "MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING",
+        _audio_example,
+    ),
 )

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import itertools
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,8 +15,18 @@ import torch
 from costmodel.errors import ShardwrightError, first_line
 from executor.startup import Startup
 from executor.weight_files import INDEX_FILE, SINGLE_FILE, Entry, join, shard_files, whole_box
+from shardwright.messages import say
 
 WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf"}
+# Weights in any format, an archive, or a download that hasn't ended.
+_WEIGHT_SIGN = re.compile(
+    r"\.(safetensors?|bin|pt|pth|ckpt|h5|msgpack|gguf|ggml|onnx|npz|pkl|ot|pb|tflite|keras|nemo"
+    r"|distcp|pdparams|zip|tar|tgz|7z|part|partial|incomplete|crdownload|download|aria2)(?![a-z])"
+    r"|^\.?(pytorch_model|consolidated|weights|model)(?![a-z])"
+    r"(?!.*\.(py|pyc|md|txt|json|jsonl|ya?ml|png|jpg)$)",
+    re.IGNORECASE,
+)
+_SIGN_PLACES = ("*", "*/*", ".cache/huggingface/download/*")
 # Settings that a config takes but doesn't list.
 UNLISTED_KEYS = ("num_labels", "attn_implementation", "experts_implementation")
 
@@ -39,6 +50,20 @@ def has_weights(name: str) -> bool:
         path.suffix in WEIGHT_SUFFIXES or path.name.endswith(".index.json")
         for path in folder.iterdir()
     )
+
+
+def announce_start(name: str, seed: int) -> None:
+    """Say that a folder without weights starts at random. Refuse one with signs of any."""
+    if has_weights(name):
+        return
+    for path in (path for place in _SIGN_PLACES for path in sorted(Path(name).glob(place))):
+        if _WEIGHT_SIGN.search(path.name) and not path.is_dir():
+            raise ShardwrightError(
+                f"hf:{name} has no weights that can be read, but {path} looks like some. Finish "
+                "the download, or name the folder that holds model.safetensors. To start from "
+                "random weights, use a folder with only the config and the tokenizer."
+            )
+    say(f"hf:{name} holds no weights, so it starts from random ones, drawn from --seed {seed}")
 
 
 def load_config(name: str, settings: Mapping[str, Any], trust_remote_code: bool) -> Any:
@@ -112,12 +137,24 @@ def load_weights(auto_class: Any, name: str, config: Any, trust_remote_code: boo
             "To change sizes, start from random weights: use a folder with only config.json."
         )
     if missing := sorted(report["missing_keys"]):
-        warnings.warn(
-            f"hf:{name} has no weights for {len(missing)} of the model's tensors, such as "
-            f"{missing[0]}. They start from random values.",
-            stacklevel=2,
-        )
+        lacks = f"has no weights for {len(missing)} of the model's tensors, such as {missing[0]}"
+        if _are_misnamed(model, missing, report["unexpected_keys"]):
+            raise ShardwrightError(
+                f"hf:{name} {lacks}, and those that it has under other names can't be matched. "
+                "Save it with save_pretrained, or check that config.json is the weights' own."
+            )
+        warnings.warn(f"hf:{name} {lacks}. They start from random values.", stacklevel=2)
     return model
+
+
+def _are_misnamed(model: Any, missing: list[str], unexpected: Iterable[str]) -> bool:
+    """A new head or new layers start at random by design, unless stored layers go unused."""
+    body = set(map(id, model.base_model.parameters()))
+    names = {name for name, parameter in model.named_parameters() if id(parameter) in body}
+    in_blocks = [
+        any(re.search(r"\.\d+\.", key) for key in keys) for keys in (names & {*missing}, unexpected)
+    ]
+    return names <= {*missing} or all(in_blocks)
 
 
 def sliceable_weights(outline: Any, name: str) -> Path | None:

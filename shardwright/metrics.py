@@ -18,6 +18,7 @@ from shardwright.messages import say
 from shardwright.run_folder import TENSORBOARD_FOLDER
 
 PROGRESS_LINES = 20  # where there is no terminal to draw a bar on
+_LINE_START = b'{"step": '
 
 
 class Recorder:
@@ -76,7 +77,7 @@ class _Recorder(Recorder):
 @contextlib.contextmanager
 def recording(file: BinaryIO, done: int, steps: int, tensorboard: bool) -> Iterator[Recorder]:
     """Carry on after step `done`. The lines of later steps go, since those steps will run again."""
-    file.truncate(_bytes_up_to(file, done))
+    _drop_steps_after(file, done)
     on_terminal = sys.stderr.isatty()
     console = Console(stderr=True, quiet=not on_terminal)
     with contextlib.ExitStack() as stack:
@@ -96,16 +97,37 @@ def recording(file: BinaryIO, done: int, steps: int, tensorboard: bool) -> Itera
                 bar.stop()
 
 
-def _bytes_up_to(file: BinaryIO, step: int) -> int:
+def is_ours(path: Path) -> bool:
+    """Whether it is empty or has a line of `train`. Others may have added lines of their own."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as lines:
+        return not path.stat().st_size or any(_step_of(line) is not None for line in lines)
+
+
+def _drop_steps_after(file: BinaryIO, done: int) -> None:
+    size, is_past, kept = 0, False, []
     # Closing any other descriptor of this file would give up its lock.
     with open(file.fileno(), "rb", closefd=False) as lines:
         lines.seek(0)
-        size = 0
         for line in lines:
-            try:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-            except (ValueError, LookupError, TypeError):
-                pass  # someone's own line, among steps that count
-            size += len(line)
-    return size if step else 0
+            is_dropped = (_step_of(line) or 0) > done
+            is_past = is_past or is_dropped or not line.endswith(b"\n")
+            if not is_past:
+                size += len(line)
+            elif not is_dropped:
+                kept.append(line.removesuffix(b"\n") + b"\n")
+    file.truncate(size)
+    file.write(b"".join(kept))
+
+
+def _step_of(line: bytes) -> float | None:
+    """None for someone else's line, and infinity for one of ours that a crash has cut off."""
+    try:
+        values = json.loads(line)
+        return int(values["step"]) if "predicted_step_time_s" in values else None
+    except ValueError:
+        start = line.rstrip(b"\0")[: len(_LINE_START)]
+        return math.inf if _LINE_START.startswith(start) and not line.endswith(b"\n") else None
+    except (LookupError, TypeError):
+        return None

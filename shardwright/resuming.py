@@ -4,7 +4,7 @@ import hashlib
 import json
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ class Recipe:
     free: Mapping[str, Any]
     modules: Mapping[str, str]
     search: str  # equal where the same plan will do
+    settings: Mapping[str, Any] = field(default_factory=dict)  # of --set
 
 
 def config_settings(config: Any) -> dict[str, Any]:
@@ -48,11 +49,15 @@ def digest(value: object) -> str:
 
 def refuse_changes(before: Mapping[str, Any], now: Recipe, out: Path) -> None:
     if changes := _changes(before["fixed"], now.fixed):
-        raise ShardwrightError(
-            f"{out} holds a run that can't go on with these settings: {'; '.join(changes[:3])}.\n"
-            "Resume it as it was, or choose another --out. To start a new run from its weights, "
-            "export them."
-        )
+        raise refusal(out, f"these settings: {'; '.join(changes[:3])}")
+
+
+def refusal(out: Path, what: str) -> ShardwrightError:
+    return ShardwrightError(
+        f"{out} holds a run that can't go on with {what}.\n"
+        "Resume it as it was, or choose another --out. To start a new run from its weights, "
+        "export them."
+    )
 
 
 def warn_of_changes(before: Mapping[str, Any], now: Recipe) -> None:
@@ -66,15 +71,29 @@ def warn_of_changes(before: Mapping[str, Any], now: Recipe) -> None:
 
 
 def keep_new_settings(
-    optimizer: torch.optim.Optimizer, before: list[dict[str, Any]], now: list[dict[str, Any]]
-) -> None:
-    """Loading has put the checkpoint's settings in every group, also where the user gave others."""
+    optimizer: torch.optim.Optimizer,
+    before: list[dict[str, Any]],
+    now: list[dict[str, Any]],
+    rate: float | None,
+) -> list[str]:
+    """Loading has put the checkpoint's settings in every group. Those that the user has changed
+    take their place: the `rate`, and what a Job gave `before` and gives otherwise `now`.
+
+    Returns the checkpoint's settings that stay, where a new run would have others.
+    """
+    kept: dict[str, None] = {}
     for group, new in zip(optimizer.param_groups, now, strict=True):
         old = next((x for x in before if set(x["params"]) & set(new["params"])), {})
-        for key in sorted(old.keys() & new.keys() - {"params", *OWN_SETTINGS}):
-            if repr(old[key]) != repr(new[key]):
-                warn_of(f"the optimizer's {key} was {old[key]}, and is now {new[key]}")
-                group[key] = new[key]
+        given = {} if rate is None else {"lr": rate}
+        for key, value in (new | given).items():
+            if key in ("params", *OWN_SETTINGS) or repr(group.get(key)) == repr(value):
+                continue
+            if key in given or (key in old and repr(old[key]) != repr(value)):
+                warn_of(f"the optimizer's {key} was {group.get(key)}, and is now {value}")
+                group[key] = value
+            else:
+                kept[f"{key} {group.get(key)}"] = None
+    return list(kept)
 
 
 def warn_of(change: str) -> None:

@@ -14,6 +14,9 @@ from typing import BinaryIO
 from costmodel.errors import ShardwrightError
 from executor import checkpoint_files, ranks
 from executor.checkpoint_files import INDEX_FILE, Damaged
+from planner import plan_file
+from planner.plan import Plan
+from shardwright.own_files import OwnFiles, not_ours, remove_if_empty
 
 PLAN_FILE = "plan.json"
 REPORT_FILE = "report.html"
@@ -22,8 +25,13 @@ WEIGHTS_FILE = "model.safetensors"
 MODEL_FOLDER = "model"
 CHECKPOINTS_FOLDER = "checkpoints"
 TENSORBOARD_FOLDER = "tensorboard"
+HF_FOLDER = "hf"  # in the checkpoint of an hf: model: all of its files but the weights
 # The newest may be from just before the loss blew up, or get damaged.
 KEPT_CHECKPOINTS = 2
+_SAVED_FILE = re.compile(
+    rf"shards-[0-9a-f]{{8}}/(__\d+_\d+\.distcp|\.metadata(\.tmp)?|values\.pt|{INDEX_FILE})"
+)
+_HF_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def checkpoint_path(out: Path, step: int) -> Path:
@@ -32,23 +40,61 @@ def checkpoint_path(out: Path, step: int) -> Path:
 
 def whole_checkpoints(out: Path) -> list[Path]:
     """The oldest first."""
-    return [path for path in _step_folders(out) if os.path.exists(path / INDEX_FILE)]
+    return [path for path in step_folders(out) if os.path.exists(path / INDEX_FILE)]
 
 
-def _step_folders(out: Path) -> list[Path]:
+def step_folders(out: Path) -> list[Path]:
     found = (out / CHECKPOINTS_FOLDER).glob("step-*")
     steps = {path: re.fullmatch(r"step-(\d{8,})", path.name) for path in found}
     return [path for _, path in sorted((int(m[1]), path) for path, m in steps.items() if m)]
 
 
+def is_by_train(checkpoint: Path) -> bool:
+    """And not from someone's own call of `save_checkpoint`."""
+    try:
+        return {"recipe", "progress"} <= checkpoint_files.read(checkpoint).values["extra"].keys()
+    except ShardwrightError:
+        return False
+
+
+def weight_files(out: Path, *, is_hf: bool) -> list[Path]:
+    """Those that are there, of the files that the weights at a run's end may take."""
+    if not is_hf:
+        return [out / WEIGHTS_FILE] if os.path.lexists(out / WEIGHTS_FILE) else []
+    return [path for path in (out / MODEL_FOLDER).glob("*") if _HF_WEIGHTS.fullmatch(path.name)]
+
+
+def plan_files_to_write(out: Path, plan: Plan) -> list[Path]:
+    """Where this very plan is there already, it stays with its report, whoever wrote them."""
+    paths = [out / PLAN_FILE, out / REPORT_FILE]
+    with contextlib.suppress(ShardwrightError):
+        if paths[0].is_file() and plan_file.digest(Plan.load(paths[0])) == plan_file.digest(plan):
+            return [path for path in paths if not os.path.lexists(path)]
+    return paths
+
+
 def remove_old_checkpoints(out: Path) -> None:
-    """And those whose save was cut off. Call it only just after a save."""
-    kept = whole_checkpoints(out)[-KEPT_CHECKPOINTS:]
-    for path in _step_folders(out):
-        if path not in kept and not path.is_symlink():
-            with contextlib.suppress(OSError):
-                (path / INDEX_FILE).unlink(missing_ok=True)  # first, so that no half counts
-                shutil.rmtree(path)
+    """And those whose save was cut off. Other files in them stay. Call it just after a save."""
+    whole, own = whole_checkpoints(out), OwnFiles(out)
+    ours = list(filter(is_by_train, whole))
+    cut_off = [folder for folder in step_folders(out) if folder not in whole]
+    for folder in [*ours[:-KEPT_CHECKPOINTS], *cut_off]:
+        if folder.is_symlink():
+            continue
+        with contextlib.suppress(OSError):
+            saved = [
+                path
+                for path in folder.glob("*/*")
+                if _SAVED_FILE.fullmatch(path.relative_to(folder).as_posix())
+                and not (path.is_symlink() or path.parent.is_symlink())
+            ]
+            if folder in ours:
+                (folder / INDEX_FILE).unlink()  # first, so that no half counts
+            for path in saved:
+                path.unlink()
+            if own.remove(folder) or saved:
+                remove_if_empty(folder)
+    own.save()
 
 
 def way_back(out: Path) -> str:
@@ -80,6 +126,9 @@ def check_out(out: Path) -> None:
         raise ShardwrightError(f"--out {out} can't be written. Choose another place.")
     if (out / INDEX_FILE).exists():
         raise ShardwrightError(f"--out {out} is a single checkpoint. Name its run's folder.")
+    for name in (CHECKPOINTS_FOLDER, TENSORBOARD_FOLDER, MODEL_FOLDER):
+        if os.path.lexists(out / name) and not (out / name).is_dir():
+            raise not_ours(out / name)
     for name in (WEIGHTS_FILE, MODEL_FOLDER) if not whole_checkpoints(out) else ():
         if (out / name).exists():
             raise ShardwrightError(

@@ -4,7 +4,8 @@ Only a pool of the file's pieces is in memory at a time. The pieces of each pool
 the file, and its rows are shuffled, so a sorted file still gives mixed batches.
 """
 
-import io
+import itertools
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,18 +15,22 @@ import numpy as np
 import torch
 
 from costmodel.errors import ShardwrightError
-from shardwright.text_files import PIECE_CHARACTERS, TextFile
+from shardwright.text_files import TextFile
+from shardwright.text_tokens import Stretch, start_tokens, stretches, tokenize
 
 POOL_PIECES = 64
+POOL_CHARACTERS = 2**23  # ends a pool of long documents early
+SAMPLED_PIECES = 8
+IGNORED_LABEL = -100
 
 Batch = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
 class TextBatches:
-    """A Job's `data`: each call gives an epoch of full batches, in a new order.
+    """A Job's `data`: each call gives an epoch, in a new order, or for evaluation in the file's.
 
-    For evaluation, the order is the file's, and the last batch may be short.
+    An epoch's last batch is padded with tokens that the loss ignores.
     """
 
     file: TextFile
@@ -39,22 +44,9 @@ class TextBatches:
         return Epoch(self, int(torch.randint(2**31, ())))
 
     def tokens(self, pieces: list[int]) -> torch.Tensor:
-        """Those of the pieces, with an end token after each document."""
         tokenizer, file = self.tokenizer, self.file
-        end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        found = []
-        for number, texts in zip(pieces, file.read(pieces), strict=True):
-            is_ended = file.is_json or number == len(file.pieces) - 1
-            parts = [_parts(text) for text in texts]
-            flat = [part for own in parts for part in own]
-            encoded = iter(tokenizer(flat, add_special_tokens=False)["input_ids"])
-            ids: list[int] = []
-            for own in parts:
-                for _ in own:
-                    ids += next(encoded)
-                ids += end if is_ended else []
-            found.append(np.array(ids, dtype=np.int32))
-        tokens = torch.from_numpy(np.concatenate(found))
+        parts = self._stretches(pieces)
+        tokens = torch.from_numpy(tokenize(tokenizer, parts, start_tokens(tokenizer)))
         if len(tokens) and (largest := int(tokens.max())) >= self.vocabulary:
             raise ShardwrightError(
                 f"the tokenizer turns {file.path} into ids up to {largest}, but the model's "
@@ -63,11 +55,27 @@ class TextBatches:
             )
         return tokens
 
+    def sample(self) -> list[int]:
+        """The tokens of a few stretches from all over the file."""
+        count = len(self.file.pieces)
+        numbers = range(0, count, math.ceil(count / SAMPLED_PIECES))
+        parts = (part for n in numbers for part in itertools.islice(self._stretches([n]), 16))
+        return tokenize(self.tokenizer, parts, start_tokens(self.tokenizer)).tolist()
 
-def _parts(text: str) -> list[str]:
-    """A tokenizer needs many times the memory of a text, so a long one is cut between lines."""
-    lines = io.StringIO(text)
-    return list(iter(lambda: "".join(lines.readlines(2 * PIECE_CHARACTERS)), ""))
+    def _stretches(self, pieces: list[int]) -> Iterator[Stretch]:
+        file = self.file
+        for number, texts in zip(pieces, file.read(pieces), strict=True):
+            if file.is_json:
+                for document in texts:
+                    yield from stretches(document)
+            else:
+                following = file.read(range(len(file.pieces))[number + 1 : number + 2])
+                yield Stretch(texts[0], number == 0, "".join(text for (text,) in following))
+
+
+def target_count(batch: Batch) -> int:
+    """The tokens that the loss is a mean over."""
+    return int((batch["labels"][:, 1:] != IGNORED_LABEL).sum())
 
 
 class Epoch:
@@ -90,17 +98,36 @@ class Epoch:
         self._seed, self._carried = state["seed"], state["carried"]
         self._pool, self._taken = state["pool"], state["taken"]
 
-    def _order(self, count: int, *key: int) -> torch.Tensor:
+    def order(self, count: int, *key: int) -> torch.Tensor:
         if self._source.is_for_evaluation:
             return torch.arange(count)
         # numpy promises that this generator's numbers never change, so old runs resume.
         return torch.from_numpy(np.random.RandomState([self._seed, *key]).permutation(count))
 
+    def _pools(self) -> list[list[int]]:
+        sizes, size = self._source.file.sizes, 0
+        pools: list[list[int]] = [[]]
+        for piece in self.order(len(sizes), 0).tolist():
+            if len(pools[-1]) == POOL_PIECES or size > POOL_CHARACTERS:
+                pools.append([])
+                size = 0
+            pools[-1].append(piece)
+            size += sizes[piece]
+        return [sorted(pool) for pool in pools]
+
+    def go_to_share(self, share: float) -> None:
+        """Take that fraction of the epoch's pieces as done."""
+        source, pools = self._source, self._pools()
+        done, self._pool = round(share * len(source.file.pieces), 9), 0
+        while done > len(pool := pools[self._pool]):
+            done, self._pool = done - len(pool), self._pool + 1
+        batches = (len(self._carried) + len(source.tokens(pool))) / (source.rows * source.length)
+        self._taken = min(round(done / len(pool) * batches), int(batches))
+
     def __iter__(self) -> Iterator[Batch]:
         source, rows, length = self._source, self._source.rows, self._source.length
-        pieces = self._order(len(source.file.pieces), 0).split(POOL_PIECES)
-        pools = [sorted(pool.tolist()) for pool in pieces]
-        has_given = self._taken > 0
+        pools = self._pools()
+        has_given = self._taken > 0 or self._pool > 0
         with ThreadPoolExecutor(1) as ahead:  # tokenizes the next pool while this one trains
             coming = ahead.submit(source.tokens, pools[self._pool])
             for pool in range(self._pool, len(pools)):
@@ -109,17 +136,25 @@ class Epoch:
                     coming = ahead.submit(source.tokens, pools[pool + 1])
                 count = len(tokens) // length
                 sequences = tokens[: count * length].view(count, length)
-                order = self._order(count, 1, pool)
-                used = count if is_last and source.is_for_evaluation else count // rows * rows
+                order, used = self.order(count, 1, pool), count // rows * rows
                 for start in range(self._taken * rows, used, rows):
                     self._taken, has_given = self._taken + 1, True
-                    ids = sequences[order[start : start + rows]].long()
-                    yield {"input_ids": ids, "labels": ids.clone()}
-                left = [sequences[order[used:]].flatten(), tokens[count * length :]]
-                self._carried, self._taken = torch.cat(left), 0
+                    yield _batch(sequences[order[start : start + rows]].flatten(), rows, length)
+                left = torch.cat([sequences[order[used:]].flatten(), tokens[count * length :]])
+                if not is_last:
+                    self._carried, self._taken = left, 0
+                elif len(left) > 1 and self._taken * rows == used:  # one token predicts nothing
+                    self._taken, has_given = self._taken + 1, True
+                    yield _batch(left, rows, length)
         if not has_given:
-            rows = 1 if source.is_for_evaluation else rows
             raise ShardwrightError(
-                f"{source.file.path} holds {len(self._carried)} tokens, and one batch of {rows} × "
-                f"{length} takes {rows * length}. Add text, or lower --batch or --seq."
+                f"the tokenizer finds no token to predict in {source.file.path}. Check that it is "
+                "the right file, and the model's own tokenizer."
             )
+
+
+def _batch(tokens: torch.Tensor, rows: int, length: int) -> Batch:
+    """The padding repeats the text, so that a loss on a router's balance sees text too."""
+    places = torch.arange(rows * length).view(rows, length)
+    ids = tokens[places % len(tokens)].long()
+    return {"input_ids": ids, "labels": ids.masked_fill(places >= len(tokens), IGNORED_LABEL)}

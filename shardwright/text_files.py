@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from costmodel.errors import ShardwrightError
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 PIECE_CHARACTERS = 2**15
 RECORD_EXAMPLE = 'Each line must be like {"text": "..."}.'
+_RECORD_START = re.compile(r'[\s\ufeff]*\[?\s*\{\s*"')
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Place(NamedTuple):
@@ -27,39 +30,41 @@ class TextFile:
     """A piece is a list of whole documents from JSON Lines, or else a stretch of the one text."""
 
     path: Path
+    is_json: bool
     pieces: tuple[Place, ...]
+    sizes: tuple[int, ...]  # of each piece, in characters
     digest: str  # of the text, and not of how it was saved
     stamp: tuple[int, int]
 
-    @property
-    def is_json(self) -> bool:
-        return _is_json(self.path)
-
     def read(self, numbers: Iterable[int]) -> Iterator[list[str]]:
-        with _opened(self.path) as file:
+        with opened(self.path) as file:
             if _stamp(self.path) != self.stamp:
                 raise ShardwrightError(
                     f"{self.path} has changed during the run. Train on a copy that stays as it is."
                 )
             for number in numbers:
-                yield _piece(file, self.path, self.pieces[number])[0]
+                yield _piece(file, self.path, self.is_json, self.pieces[number])[0]
 
 
 def scan(path: Path) -> TextFile:
     """Read the file through once, so that a bad line is found now and not hours into a run."""
-    pieces, digest, place = [], hashlib.sha256(), Place(0, 1, True)
-    with _opened(path) as file:
+    pieces, sizes, digest, place, is_blank = [], [], hashlib.sha256(), Place(0, 1, True), True
+    with opened(path) as file:
         stamp = _stamp(path)
+        is_json = path.suffix.lower() in JSON_SUFFIXES or _has_records(file.read(PIECE_CHARACTERS))
         while True:
-            texts, following = _piece(file, path, place)
+            texts, following = _piece(file, path, is_json, place)
             if not texts:
                 break
             pieces.append(place)
-            place = following
-            digest.update("\0".join([*texts, ""]).encode())
-    if not pieces:
+            sizes.append(sum(map(len, texts)))
+            place, is_blank = following, is_blank and all(map(str.isspace, texts))
+            for text in texts:
+                digest.update(text.encode())
+                digest.update(b"\0" * is_json)
+    if is_blank:
         raise ShardwrightError(f"{path} holds no text. Check that it is the right file.")
-    return TextFile(path, tuple(pieces), digest.hexdigest(), stamp)
+    return TextFile(path, is_json, tuple(pieces), tuple(sizes), digest.hexdigest(), stamp)
 
 
 def read_documents(path: Path) -> list[str]:
@@ -70,7 +75,7 @@ def read_documents(path: Path) -> list[str]:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
+def opened(path: Path) -> Iterator[TextIO]:
     try:
         # A bad byte is kept for now, so that its line can be named.
         with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
@@ -84,26 +89,25 @@ def _stamp(path: Path) -> tuple[int, int]:
     return status.st_size, int(status.st_mtime)
 
 
-def _is_json(path: Path) -> bool:
-    return path.suffix.lower() in JSON_SUFFIXES
+def _has_records(start: str) -> bool:
+    """Whether half of the lines are JSON objects. A pipe or a part-00000 has no suffix to tell."""
+    are_records = [bool(_RECORD_START.match(line)) for line in start.split("\n") if line.strip()]
+    return 2 * sum(are_records) >= len(are_records) > 0
 
 
-def _piece(file: TextIO, path: Path, place: Place) -> tuple[list[str], Place]:
-    """The piece that starts at `place`, without its blank lines, and the place of the next."""
+def _piece(file: TextIO, path: Path, is_json: bool, place: Place) -> tuple[list[str], Place]:
+    """The piece that starts at `place`, and the place of the next."""
     position, number, starts_line = place
     file.seek(position)
-    is_json, size = _is_json(path), 0
     limit = -1 if is_json else PIECE_CHARACTERS  # a text may be one endless line
     texts: list[str] = []
+    size = 0
     while size < PIECE_CHARACTERS and (line := file.readline(limit)):
-        if not _is_unicode(line):
+        if not line.isascii() and _SURROGATE.search(line):
             raise ShardwrightError(f"{path}, line {number}: not UTF-8. Save it as UTF-8.")
-        if not line.endswith("\n") and _is_at_end(file):
-            line += "\n"
         if starts_line:
             line = line.removeprefix("\ufeff")  # where files were joined
-        text = _record_text(line, path, number) if is_json and line.strip() else line
-        if text.strip() or not (starts_line and line.endswith("\n")):
+        if text := record_text(line, path, number) if is_json else line:
             texts.append(text)
             size += len(text)
         starts_line = line.endswith("\n")
@@ -112,28 +116,17 @@ def _piece(file: TextIO, path: Path, place: Place) -> tuple[list[str], Place]:
     return texts, Place(file.tell(), number, starts_line)
 
 
-def _is_at_end(file: TextIO) -> bool:
-    position = file.tell()
-    is_at_end = not file.read(1)
-    file.seek(position)
-    return is_at_end
-
-
-def _is_unicode(text: str) -> bool:
-    try:
-        return text.isascii() or bool(text.encode())
-    except UnicodeEncodeError:
-        return False
-
-
-def _record_text(line: str, path: Path, number: int) -> str:
+def record_text(line: str, path: Path, number: int) -> str:
     def refusal(problem: str, fix: str = RECORD_EXAMPLE) -> ShardwrightError:
         return ShardwrightError(f"{path}, line {number}{problem}. {fix}")
 
+    if not line or line.isspace():
+        return ""
     try:
-        record = json.loads(line.removesuffix("\n"))
+        record = json.loads(line)
     except json.JSONDecodeError as error:
-        raise refusal(f", column {error.colno}: not JSON ({error.msg})") from None
+        column = min(error.pos + 1, len(line))
+        raise refusal(f", column {column}: not JSON ({error.msg})") from None
     except (ValueError, RecursionError) as error:
         raise refusal(f": can't be read ({error})") from None
     if not isinstance(record, dict) or "text" not in record:
@@ -142,6 +135,6 @@ def _record_text(line: str, path: Path, number: int) -> str:
     text = record["text"]
     if not isinstance(text, str):
         raise refusal(": 'text' is not a string")
-    if not _is_unicode(text):
+    if not text.isascii() and _SURROGATE.search(text):
         raise refusal(": a \\u escape is half a character", "Remove it.")
     return text

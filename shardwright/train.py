@@ -8,7 +8,7 @@ import resource
 import signal
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,26 +16,29 @@ from typing import Any
 import torch
 
 from costmodel.errors import ShardwrightError
-from executor import ranks, signals
-from executor.checkpoint_files import plain_part
+from executor import fingerprints, ranks, signals
+from executor.checkpoint_files import INDEX_FILE, plain_part
+from executor.checkpoint_keys import listed
 from executor.node_check import check_hardware
 from executor.outcomes import RunFailed
-from executor.parallel import check_savable, finite_parameters
+from executor.parallel import Parallel, check_savable, finite_parameters
+from executor.startup import Model
 from executor.watchdog import Watchdog
 from planner import plan_file
 from planner.plan import Plan
-from shardwright import export, hf_files, resuming, run_folder, seeding
+from shardwright import export, hf_files, own_files, resuming, run_folder, seeding
 from shardwright.api import parallelize
-from shardwright.batches import Batches, amounts, one_pass
+from shardwright.batches import Batches, amounts, are_same_batches, one_pass
 from shardwright.job import Job
 from shardwright.messages import say
 from shardwright.metrics import Recorder, recording
 from shardwright.model_spec import HubSpec, ModelSpec, build_model
 from shardwright.optimizers import build_optimizer
+from shardwright.own_files import OwnFiles
 from shardwright.pace import Pace
 from shardwright.resuming import Recipe
 from shardwright.schedule import scaled_rates
-from shardwright.text_data import TextBatches
+from shardwright.text_data import TextBatches, target_count
 from shardwright.train_options import TrainOptions
 
 CHECKPOINT_INTERVAL_S = 1800  # without --checkpoint-every
@@ -52,6 +55,8 @@ class Training:
     text: TextBatches | None = None
     eval_text: TextBatches | None = None
     tokenizer: Any = None
+    # By a checkpoint's name: what replaces parts of its `extra`, which an earlier release wrote.
+    upgrades: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     @property
     def weights_path(self) -> Path:
@@ -64,7 +69,8 @@ class Training:
         target = self.weights_path if isinstance(self.spec, HubSpec) else out
         source = run_folder.checkpoint_path(out, self.options.steps)
         with run_folder.offering_way_back(out):
-            export.export(source, target, getattr(self.spec, "trust_remote_code", False))
+            trusts = getattr(self.spec, "trust_remote_code", False)
+            export.export(source, target, trusts, OwnFiles(out).replace)
 
 
 @dataclass
@@ -89,6 +95,9 @@ def train(training: Training, plan: Plan) -> Progress:
         run = _Run(training, plan)
         if saved := ranks.from_first(lambda: run_folder.whole_checkpoints(options.out)):
             run.resume(saved[-1])
+        run.check_savable()
+        if run.progress.step < options.steps:
+            ranks.on_first(lambda: _write_plan(plan, options.out))
 
         def start_recording() -> Recorder:
             assert metrics is not None
@@ -101,8 +110,20 @@ def train(training: Training, plan: Plan) -> Progress:
             run.take_steps(recorder, stops, watchdog)
         if run.progress.step == options.steps:
             with _as_failed_run():
-                run.write_weights()
+                ranks.on_first(training.write_weights)
     return run.progress
+
+
+def _write_plan(plan: Plan, out: Path) -> None:
+    from shardwright.report.output import write_report  # no other rank needs its imports
+
+    names = [path.name for path in run_folder.plan_files_to_write(out, plan)]
+    with own_files.drafting(out) as draft:
+        if run_folder.PLAN_FILE in names:
+            plan.save(draft / run_folder.PLAN_FILE)
+        if run_folder.REPORT_FILE in names:
+            write_report([(run_folder.PLAN_FILE, plan)], draft / run_folder.REPORT_FILE)
+        OwnFiles(out).replace(draft, out)
 
 
 def _on_stop_signal(is_first: bool) -> None:
@@ -128,46 +149,95 @@ class _Run:
         job = ranks.together(lambda: spec.load(weights=False))
         self._config = spec.config() if isinstance(spec, HubSpec) else None
         self._eval_data = training.eval_text or job.eval_data
-        model, weights = ranks.together(lambda: model_and_weights(spec, job))
-        self._parallel = parallelize(
-            model if isinstance(spec, HubSpec) else job.model,
-            job.batch,
-            plan=plan,
-            loss_fn=job.loss_fn,
-            weights=weights,
-            compile=self._options.compiles,
-            seed=spec.seed,
-        )
+        self._parallel = self._start(spec, job)
         self._model = self._parallel.module
-        # With other stages' parameters, which are on the meta device, all build the same groups.
-        self._optimizer = build_optimizer(
-            job, self._model.parameters(), training.optimizer, self._options.rate
-        )
+        self._weights = fingerprints.fingerprint(self._parallel)
+        self._optimizer = build_optimizer(job, self._model.parameters(), training.optimizer, None)
+        self._has_own_optimizer = job.optimizer is not None
         names = {id(parameter): name for name, parameter in self._model.named_parameters()}
         self._settings = [
             copy.deepcopy(plain_part({**group, "params": [names[id(p)] for p in group["params"]]}))
             for group in self._optimizer.param_groups
         ]
+        for group in self._optimizer.param_groups if self._options.rate is not None else ():
+            group["lr"] = self._options.rate
         self._were_finite = finite_parameters(self._parallel)  # a mask may hold -inf by design
-        self._batches = Batches(training.text or job.data or (lambda: [job.batch]), spec.seed)
+        self._batches = self._batches_of(job)
         self._planned_amounts = amounts(job.batch)
-        self._pace = Pace(plan.step_time_s, plan.cluster, self._device.type, self._options.compiles)
+        compiles = bool(self._options.compiles)
+        self._pace = Pace(plan.step_time_s, plan.cluster, self._device.type, compiles)
         self._eval_random = seeding.RandomStream()
-        self._can_save: bool | None = None  # known once the optimizer has its state
         self.progress = Progress()
 
+    def _start(self, spec: ModelSpec, job: Job) -> Parallel:
+        model, weights = ranks.together(lambda: model_and_weights(spec, job))
+        return parallelize(
+            model,
+            job.batch,
+            plan=self._plan,
+            loss_fn=job.loss_fn,
+            weights=weights,
+            compile=bool(self._options.compiles),
+            seed=spec.seed,
+        )
+
+    def _batches_of(self, job: Job) -> Batches:
+        data = self._training.text or job.data or (lambda: [job.batch])
+        return Batches(data, self._training.spec.seed)
+
+    def check_savable(self) -> None:
+        try:
+            check_savable(self._parallel, self._optimizer)
+        except ShardwrightError as error:
+            raise ShardwrightError(f"this run couldn't be saved: {error}") from None
+
     def resume(self, checkpoint: Path) -> None:
-        with run_folder.offering_way_back(self._options.out):
+        options = self._options
+        with run_folder.offering_way_back(options.out):
             saved = self._parallel.load_checkpoint(checkpoint, self._optimizer)
+        saved = {**saved, **self._training.upgrades.get(checkpoint.name, {})}
         self.progress = Progress(**saved["progress"])
+        self._check_weights(saved["weights"], saved["torch"])
+        self._go_to(saved["data"])
         if ranks.rank() == 0:
             say(f"Resuming after step {self.progress.step}")
-        resuming.keep_new_settings(self._optimizer, saved["optimizer"], self._settings)
-        ranks.together(lambda: self._batches.go_to(saved["data"]))
+        before = saved["optimizer"] if self._has_own_optimizer else []
+        kept = resuming.keep_new_settings(self._optimizer, before, self._settings, options.rate)
+        if kept and ranks.rank() == 0:
+            say(f"Keeping the run's {', '.join(kept)}")
         seeding.restore(saved["random"])
+
+    def _check_weights(self, before: fingerprints.Fingerprint, torch_version: str) -> None:
+        """Weights that this command doesn't give twice in a row are chance, and don't count."""
+        if not (changed := fingerprints.differing(before, self._weights)):
+            return
+        spec = self._training.spec
+        # Another torch may draw other numbers from one seed, so then all that are drawn are chance.
+        spec = replace(spec, seed=spec.seed + (torch_version != torch.__version__))
+        job = ranks.together(lambda: spec.load(weights=False))
+        again = fingerprints.fingerprint(self._start(spec, job))
+        if changed := changed - fingerprints.differing(self._weights, again):
+            what = f"other starting weights: it had other values in {listed(sorted(changed))}"
+            raise resuming.refusal(self._options.out, what)
+
+    def _go_to(self, position: Mapping[str, Any]) -> None:
+        """Likewise, batches that this command doesn't give twice in a row can't be compared."""
+        found = ranks.together(lambda: self._batches.go_to(position))
+        if all(ranks.tell_all(are_same_batches(found, position))):
+            return
+        job = ranks.together(lambda: self._training.spec.load(weights=False))
+        again = ranks.together(lambda: self._batches_of(job).go_to(position))
+        if all(ranks.tell_all(are_same_batches(found, again))):
+            what = f"other data: its first {position['count']} batches were not these"
+            raise resuming.refusal(self._options.out, what)
+        warnings.warn(
+            "the Job's batches don't follow from --seed, so they can't be compared with the run's.",
+            stacklevel=1,
+        )
 
     def take_steps(self, recorder: Recorder, stops: list[int], watchdog: Watchdog) -> None:
         options, progress, saved_s = self._options, self.progress, time.monotonic()
+        first = progress.step + 1
         while progress.step < options.steps and not progress.stop_signal:
             step = progress.step + 1
             is_last = step == options.steps
@@ -175,6 +245,8 @@ class _Run:
             batch = next(self._batches)
             watchdog.reach(f"in step {step}")
             line = self._step(step, batch)
+            if step == first:  # most optimizers make their state in their first step
+                self.check_savable()
             progress.step, progress.loss = step, line["loss"]
             progress.first_loss = line["loss"] if step == 1 else progress.first_loss
 
@@ -189,8 +261,6 @@ class _Run:
             if self._eval_data and (is_last or is_eval_step):
                 line["eval_loss"] = self._evaluate(watchdog)
             recorder.record(line)
-            if self._can_save is None:
-                self._can_save = self._try_saving()
 
             every = options.checkpoint_every
             is_due = step % every == 0 if every else is_overdue_anywhere
@@ -239,57 +309,50 @@ class _Run:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
     def _evaluate(self, watchdog: Watchdog) -> float:
-        """The mean over all rows. Each evaluation draws the same batches."""
+        """The mean over all rows, or a text's targets. Each evaluation draws the same batches."""
         assert self._eval_data is not None
         total, count = 0.0, 0
         for batch in one_pass(self._eval_data, copy.copy(self._eval_random)):
             watchdog.reach(f"in the evaluation after step {self.progress.step}")
-            rows, _ = amounts(batch)
-            total, count = total + float(self._parallel.evaluate(batch)) * rows, count + rows
+            size = target_count(batch) if self._training.eval_text else amounts(batch)[0]
+            total, count = total + float(self._parallel.evaluate(batch)) * size, count + size
         if not count:
             warnings.warn("eval_data gave no batches. Return a fresh iterable.", stacklevel=1)
         return total / count if count else math.nan
-
-    def _try_saving(self) -> bool:
-        try:
-            check_savable(self._parallel, self._optimizer)
-        except ShardwrightError as error:
-            if self._options.checkpoint_every or self._options.max_restarts:
-                raise
-            warnings.warn(f"this run can't be resumed: {error}", stacklevel=1)
-            return False
-        return True
-
-    def write_weights(self) -> None:
-        if self._can_save is False:
-            state = self._parallel.full_state_dict(rank0_only=True)
-            ranks.on_first(lambda: export.write_weights(state, self._options.out))
-        else:
-            ranks.on_first(self._training.write_weights)
 
     def _save(self) -> None:
         training, step, out = self._training, self.progress.step, self._options.out
         spoilt = sorted(self._were_finite - finite_parameters(self._parallel))
         if name := next(filter(None, ranks.tell_all(spoilt[0] if spoilt else None)), None):
             raise self._diverged(f"the weight '{name}' isn't finite after step {step}")
-        if not self._can_save:
-            return
         folder = run_folder.checkpoint_path(out, step)
-        if self._config is not None:
-            files = folder / export.HF_FOLDER
-            ranks.on_first(
-                lambda: hf_files.save_files(self._model, self._config, training.tokenizer, files)
-            )
+        ranks.on_first(lambda: self._begin_checkpoint(folder))
         extra = {
             "progress": asdict(replace(self.progress, stop_signal=0)),
             "recipe": asdict(training.recipe),
             "plan": plan_file.digest(self._plan),
             "optimizer": self._settings,
+            "weights": self._weights,
+            "torch": str(torch.__version__),
             "data": ranks.together(self._batches.position),
             "random": seeding.state(),
         }
         self._parallel.save_checkpoint(folder, self._optimizer, extra)
         ranks.on_first(lambda: run_folder.remove_old_checkpoints(out))
+
+    def _begin_checkpoint(self, folder: Path) -> None:
+        own_files.check_free([Path(INDEX_FILE)], folder)
+        if self._config is None:
+            return
+        files = folder / run_folder.HF_FOLDER
+        try:
+            with own_files.drafting(files) as draft:
+                hf_files.save_files(self._model, self._config, self._training.tokenizer, draft)
+                OwnFiles(self._options.out).replace(draft, files)
+        except OSError as error:
+            raise ShardwrightError(
+                f"can't write {files}: {error.strerror}. Earlier checkpoints are as they were."
+            ) from None
 
     def _diverged(self, cause: str) -> RunFailed:
         out = self._options.out
@@ -298,13 +361,14 @@ class _Run:
         return RunFailed(f"{cause}. Lower --lr, or check the data.{kept}".strip())
 
 
-def model_and_weights(spec: ModelSpec, job: Job) -> tuple[torch.nn.Module, Path | None]:
+def model_and_weights(spec: ModelSpec, job: Job) -> tuple[Model, Path | None]:
     """What to give `parallelize`, from a Job that was loaded without weights."""
-    model = build_model(job)
     if not isinstance(spec, HubSpec):
-        return model, None
+        return job.model, None
+    model = build_model(job)
     try:
         return model, hf_files.sliceable_weights(model, spec.name)
     except ShardwrightError as error:
+        model = build_model(spec.load())
         warnings.warn(f"every rank holds all of hf:{spec.name} at first: {error}", stacklevel=1)
-    return build_model(spec.load()), None
+        return model, None

@@ -12,7 +12,7 @@ from costmodel.errors import ShardwrightError
 from executor import ranks
 from planner import plan_file
 from planner.plan import Plan
-from shardwright import commands, launching, messages, run_folder
+from shardwright import commands, launching, run_folder
 from shardwright.commands import Request
 from shardwright.train import Progress, Training, train
 from shardwright.train_options import TrainOptions
@@ -34,8 +34,6 @@ def run_train(request: Request, options: TrainOptions) -> Ending:
 def _prepare_and_launch(request: Request, options: TrainOptions) -> Ending:
     with _readable_again(options) as options:
         training, plan = prepare(request, options, commands.runnable_cluster(request))
-        if isinstance(plan, Progress):
-            return _finished(training, plan)
         commands.announce(plan)
         work = functools.partial(_train, training, plan)
         return launching.start_ranks(work, plan.cluster.devices, options)
@@ -46,14 +44,10 @@ def _train(training: Training, plan: Plan) -> Ending:
     if not progress.stop_signal:
         return _summary(training, progress), 0
     saved = run_folder.checkpoint_path(training.options.out, progress.step)
-    kept = f"saved in {saved}. The same command resumes" if saved.exists() else "not saved"
-    return f"Stopped after step {progress.step}, which is {kept}.", progress.stop_signal
-
-
-def _finished(training: Training, progress: Progress) -> Ending:
-    messages.say(f"The run has already taken its {progress.step} steps. Raise --steps to go on.")
-    training.write_weights()  # a crash may have come between the last checkpoint and them
-    return _summary(training, progress), 0
+    text = (
+        f"Stopped after step {progress.step}, which is saved in {saved}. The same command resumes."
+    )
+    return text, progress.stop_signal
 
 
 def _summary(training: Training, progress: Progress) -> str:
@@ -69,20 +63,17 @@ def _prepare_and_train(request: Request, options: TrainOptions) -> Ending:
     cluster = ranks.together(lambda: commands.cluster_of(request))
     launching.check_rank_count(request.devices or cluster.devices)
 
-    def prepare_once() -> tuple[Training, Plan] | str:
+    def prepare_once() -> tuple[Training, Plan]:
         for path in filter(None, (options.data, options.eval_data)):
             if _is_stream(path):
                 raise ShardwrightError(
                     f"{path} is a pipe, and every rank must read it. Name a file."
                 )
         training, plan = prepare(request, options, cluster)
-        if isinstance(plan, Progress):
-            return _finished(training, plan)[0]
         commands.announce(plan)
         return training, plan
 
-    prepared = ranks.from_first(prepare_once)
-    return (prepared, 0) if isinstance(prepared, str) else _train(*prepared)
+    return _train(*ranks.from_first(prepare_once))
 
 
 def _check_same_command(request: Request, options: TrainOptions) -> None:

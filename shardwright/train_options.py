@@ -2,7 +2,7 @@
 
 import importlib.util
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from costmodel.errors import ShardwrightError
@@ -14,20 +14,28 @@ DEFAULT_TIMEOUT_S = 540.0  # NCCL gives up after 600, and names no rank
 
 @dataclass(frozen=True)
 class TrainOptions(LaunchOptions):
+    """What is None was left out, and a run that resumes keeps its own."""
+
     out: Path
     steps: int
     data: Path | None = None
     eval_data: Path | None = None
     rate: float | None = None
-    schedule: Schedule = field(default_factory=Schedule)
+    warmup: int | None = None
+    decay: str | None = None
     clip: float | None = None
     checkpoint_every: int | None = None
     eval_every: int | None = None
     tensorboard: bool = False
-    compiles: bool = False
+    compiles: bool | None = None
     timeout_s: float = DEFAULT_TIMEOUT_S
 
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.warmup or 0, self.decay or "none")
+
     def __post_init__(self) -> None:
+        Schedule(decay=self.decay or "none")
         if self.rate is not None and not 0 <= self.rate < math.inf:
             raise ShardwrightError(f"--lr is {self.rate}. Give a rate of 0 or more, such as 1e-4.")
         if self.clip is not None and not self.clip > 0:

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import os
+import tempfile
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,41 +13,64 @@ import torch
 from costmodel.cluster import Cluster
 from costmodel.errors import ShardwrightError
 from executor import checkpoint_files, checkpoint_loading
+from executor.startup import outline
 from planner import plan_file
 from planner.capture.batch import read_batch
 from planner.plan import Plan
-from shardwright import api, commands, hf, hf_files, resuming, run_folder
+from shardwright import (
+    api,
+    commands,
+    hf,
+    hf_files,
+    metrics,
+    own_files,
+    released_runs,
+    resuming,
+    run_folder,
+)
 from shardwright.batches import Batches
 from shardwright.commands import Request
 from shardwright.job import Job
+from shardwright.messages import say
 from shardwright.model_spec import HubSpec, ModelSpec, user_code
+from shardwright.own_files import OwnFiles
+from shardwright.released_runs import Run
 from shardwright.resuming import Recipe
-from shardwright.run_folder import PLAN_FILE, REPORT_FILE
+from shardwright.run_folder import METRICS_FILE, MODEL_FOLDER, PLAN_FILE, REPORT_FILE
 from shardwright.text_data import TextBatches
 from shardwright.text_files import scan
-from shardwright.train import Progress, Training, model_and_weights
+from shardwright.text_tokens import start_tokens
+from shardwright.train import Training, model_and_weights
 from shardwright.train_options import TrainOptions
 
 
-def prepare(
-    request: Request, options: TrainOptions, cluster: Cluster
-) -> tuple[Training, Plan | Progress]:
-    """The plan to train with, or the progress of a run that has no step left to take."""
+def prepare(request: Request, options: TrainOptions, cluster: Cluster) -> tuple[Training, Plan]:
+    """It writes nothing in the run's folder unless it accepts the command."""
     out = options.out
     run_folder.check_out(out)
+    if saved := _saved_run(out):
+        request, options = _with_own_settings(request, options, saved)
     spec = request.spec(cluster)
+    if isinstance(spec, HubSpec):
+        _check_trainable(spec)
+        if not saved:
+            hf_files.announce_start(spec.name, spec.seed)
     job = spec.load(weights=False)
     tokenizer, text, eval_text = _tokenizer_and_texts(spec, job, options)
-    model, _ = model_and_weights(spec, job)  # fetches the files once, before the ranks need them
+    # This fetches the files once, before the ranks need them.
+    model = outline(model_and_weights(spec, job)[0])
+    if saved and job.optimizer is None:
+        kind = {"optimizer": saved["recipe"]["fixed"]["the kind of optimizer"]}
+        request = dataclasses.replace(request, options=kind | {**request.options})
     optimizer = commands.optimizer_of(request, job, model)
     training = Training(
         spec, options, optimizer, text=text, eval_text=eval_text, tokenizer=tokenizer
     )
     _check_data(training, job)
     training = dataclasses.replace(training, recipe=_recipe(request, cluster, training, job, model))
-    saved = _saved_run(training, model)
-    if saved and saved["progress"]["step"] == options.steps:
-        return training, Progress(**saved["progress"])
+    if saved:
+        training = _resumed(training, saved, model)
+    own = _own_files(training, model)
 
     plan = _former_plan(saved, training, job, model) if saved and not request.plan else None
     plan = plan or commands.plan_of(request, cluster, job, model, optimizer)
@@ -61,15 +85,49 @@ def prepare(
             f"{optimizer}. Plan again for a true estimate.",
             stacklevel=1,
         )
+    own.check(run_folder.plan_files_to_write(out, plan))
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ShardwrightError(f"can't create {out}: {error.strerror}. Change --out.") from None
-    from shardwright.report.output import write_report  # the ranks import this module, not that
-
-    plan.save(out / PLAN_FILE)
-    write_report([(PLAN_FILE, plan)], out / REPORT_FILE)
+    if not own.is_saved:
+        own.save()
     return training, plan
+
+
+def _check_trainable(spec: HubSpec) -> None:
+    config = spec.config()
+    if (task := hf.task_of(config, spec.trust_remote_code)) is not hf.CAUSAL:
+        raise ShardwrightError(
+            f"of hf: models, train takes only causal language models. To train this {task.name}, "
+            "write a shardwright.Job with its data."
+        )
+    if keys := hf.layer_drops(config.to_dict()):
+        raise ShardwrightError(
+            f"the config of hf:{spec.name} asks for layer-drop, and a plan can't skip layers at "
+            f"random. To train without it, pass {' '.join(f'--set {key}=0' for key in keys)}"
+        )
+
+
+def _own_files(training: Training, model: torch.nn.Module) -> OwnFiles:
+    """Refuse now a folder in which the run would meet a file that isn't its own."""
+    out, spec, own = training.options.out, training.spec, OwnFiles(training.options.out)
+    hf_names = []
+    if isinstance(spec, HubSpec):
+        with tempfile.TemporaryDirectory() as draft:  # which also shows that they can be saved
+            hf_files.save_files(model, spec.config(), training.tokenizer, Path(draft))
+            hf_names = own_files.files_in(Path(draft))
+    if os.path.lexists(out / METRICS_FILE) and not metrics.is_ours(out / METRICS_FILE):
+        raise own_files.not_ours(out / METRICS_FILE)
+    if not own.is_saved and released_runs.is_a_run(out):
+        own.adopt(released_runs.written_files(out, hf_names))
+    elif not own.is_saved and (folders := run_folder.step_folders(out)):
+        raise ShardwrightError(f"train didn't write {folders[-1]}. Choose another --out.")
+    own.check(out / MODEL_FOLDER / name for name in hf_names)
+    own.check(run_folder.weight_files(out, is_hf=bool(hf_names)))
+    if not plan_file.is_plan_file(out / PLAN_FILE):  # or else it may be the plan to come
+        own.check([out / PLAN_FILE, out / REPORT_FILE])
+    return own
 
 
 def _tokenizer_and_texts(
@@ -83,14 +141,8 @@ def _tokenizer_and_texts(
                     f"Give the Job a function as its {name} instead."
                 )
         return None, None, None
-    config = spec.config()
-    if (task := hf.task_of(config, spec.trust_remote_code)) is not hf.CAUSAL:
-        raise ShardwrightError(
-            f"of hf: models, train takes only causal language models. To train this {task.name}, "
-            "write a shardwright.Job with its data."
-        )
     tokenizer = hf_files.load_tokenizer(spec.name, spec.trust_remote_code)
-    vocabulary = config.get_text_config().vocab_size
+    vocabulary = spec.config().get_text_config().vocab_size
     if tokenizer is None and (data := options.data or options.eval_data):
         tokenizer = hf_files.import_transformers().ByT5Tokenizer(extra_ids=0)
         if hf_files.has_weights(spec.name) or vocabulary < len(tokenizer):
@@ -138,49 +190,93 @@ def _recipe(
     }
     if schedule.decay != "none":
         free["--steps, over which the rate decays,"] = options.steps
-    # Only the last part of a path counts, so that a run can move to another machine.
     if isinstance(spec, HubSpec):
-        fixed["MODEL"] = f"hf:{Path(spec.name).absolute().name}"
+        fixed["MODEL"] = "hf:"  # its content counts, and not its name
+        text, eval_text, tokenizer = training.text, training.eval_text, training.tokenizer
         fixed["--batch"], fixed["--seq"] = shapes[0]
-        fixed["the checksum of --data"] = training.text and training.text.file.digest[:8]
+        fixed["the checksum of the text of --data"] = text and text.file.digest[:8]
+        fixed["the checksum of the tokenizer"] = tokenizer and _tokenizer_checksum(tokenizer)
+        fixed["the checksum of the tokens of --data"] = text and resuming.digest(text.sample())[:8]
         fixed |= resuming.config_settings(spec.config())
-        eval_text = training.eval_text
-        free["the checksum of --eval-data"] = eval_text and eval_text.file.digest[:8]
+        free["the checksum of the text of --eval-data"] = eval_text and eval_text.file.digest[:8]
     else:
-        fixed["MODEL"] = f"{spec.path.name}:{spec.name}"
+        fixed["MODEL"] = f"{spec.path.name}:{spec.name}"  # not its folder, so that a run can move
         free[f"the checksum of {spec.path.name}"] = resuming.digest(spec.path.read_bytes())[:8]
     fixed |= {"--seed": spec.seed, "the kind of optimizer": training.optimizer}
     modules = resuming.describe_modules(model)
     trained = [parameter.requires_grad for parameter in model.parameters()]
-    searched = sorted(request.options.items()), cluster, shapes, modules, trained, fixed
-    return Recipe(fixed, free, modules, resuming.digest(searched) if request.plan is None else "")
+    # The seed and the optimizer are in `fixed`, whether or not they were given.
+    given = {key: x for key, x in request.options.items() if x is not None}
+    given |= {"seed": None, "optimizer": None}
+    searched = sorted(given.items()), cluster, shapes, modules, trained, fixed
+    search = resuming.digest(searched) if request.plan is None else ""
+    return Recipe(fixed, free, modules, search, dict(getattr(spec, "settings", {})))
 
 
-def _saved_run(training: Training, model: torch.nn.Module) -> Mapping[str, Any] | None:
-    """What the newest checkpoint says of the run so far, if this command can carry it on."""
-    out, steps = training.options.out, training.options.steps
+def _tokenizer_checksum(tokenizer: Any) -> str:
+    """Not of its files, which each release of transformers saves in its own way."""
+    vocabulary = sorted(tokenizer.get_vocab().items())
+    return resuming.digest((vocabulary, start_tokens(tokenizer), tokenizer.eos_token_id))[:8]
+
+
+def _saved_run(out: Path) -> Run | None:
+    """What the newest checkpoint says of the run so far."""
     if not (saved := run_folder.whole_checkpoints(out)):
         return None
     with run_folder.offering_way_back(out):
-        checkpoint = checkpoint_files.read(saved[-1])
-    run: Mapping[str, Any] = checkpoint.values["extra"]
+        run: Run = checkpoint_files.read(saved[-1]).values["extra"]
     if not {"recipe", "progress"} <= run.keys():
         raise ShardwrightError(f"train didn't write {saved[-1]}. Choose another --out.")
-    resuming.refuse_changes(run["recipe"], training.recipe, out)
-    checkpoint_loading.check_model(checkpoint, model, {})
-    if (step := run["progress"]["step"]) > steps:
+    return released_runs.with_own_config(run) if released_runs.is_released(run) else run
+
+
+def _with_own_settings(
+    request: Request, options: TrainOptions, saved: Run
+) -> tuple[Request, TrainOptions]:
+    """A flag that is left out has the run's value, and not today's default."""
+    recipe, hub_flags, kept = saved["recipe"], request.hub_flags, {}
+    own = {**recipe["fixed"], **recipe["free"]}
+    if request.model.startswith("hf:") and "--batch" in own:
+        given = hub_flags.get("settings", {})
+        kept = {key: value for key, value in recipe["settings"].items() if key not in given}
+        hub_flags = {"batch": own["--batch"], "seq": own["--seq"], **hub_flags}
+        hub_flags["settings"] = {**recipe["settings"], **given}
+    searching = {"seed": own["--seed"], "precision": own["--precision"], **request.options}
+    flags = {"warmup": "--warmup", "decay": "--decay", "clip": "--clip", "compiles": "--compile"}
+    left_out = {name: own[flag] for name, flag in flags.items() if getattr(options, name) is None}
+    if not request.plan and "precision" not in request.options:
+        kept["--precision"] = own["--precision"] or "none"
+    kept |= {flags[name]: value or "none" for name, value in left_out.items()}
+    if told := [f"{key} {value}" for key, value in kept.items() if value != "none"]:
+        say(f"Keeping the run's {', '.join(told)}")
+    request = dataclasses.replace(request, hub_flags=hub_flags, options=searching)
+    return request, dataclasses.replace(options, **left_out)
+
+
+def _resumed(training: Training, saved: Run, model: torch.nn.Module) -> Training:
+    """Refuse a command that can't carry the run on. The ranks check weights and a Job's data."""
+    out, steps, recipe = training.options.out, training.options.steps, training.recipe
+    newest, is_released = run_folder.whole_checkpoints(out)[-1], released_runs.is_released(saved)
+    if is_released:
+        recipe = released_runs.comparable(training)
+    resuming.refuse_changes(saved["recipe"], recipe, out)
+    checkpoint_loading.check_model(checkpoint_files.read(newest), model, {})
+    if (step := saved["progress"]["step"]) > steps:
         raise ShardwrightError(
             f"the run in {out} has taken {step} steps, and --steps, which counts them all, is "
             f"{steps}. Raise it to go on, or choose another --out."
         )
-    if step < steps:
-        resuming.warn_of_changes(run["recipe"], training.recipe)
-    return run
+    if step == steps:
+        say(f"The run has already taken its {step} steps. Raise --steps to go on.")
+    else:
+        resuming.warn_of_changes(saved["recipe"], recipe)
+    if not is_released:
+        return training
+    upgrades = {newest.name: released_runs.upgrade(saved, training)}
+    return dataclasses.replace(training, upgrades=upgrades)
 
 
-def _former_plan(
-    saved: Mapping[str, Any], training: Training, job: Job, model: torch.nn.Module
-) -> Plan | None:
+def _former_plan(saved: Run, training: Training, job: Job, model: torch.nn.Module) -> Plan | None:
     """A search takes time, and under a time limit it may not find the same plan again."""
     if saved["recipe"]["search"] == training.recipe.search:
         with contextlib.suppress(ShardwrightError):

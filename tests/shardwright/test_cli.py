@@ -229,7 +229,7 @@ def test_training_equals_a_plain_loop_and_a_finished_run_is_kept(capfd, tmp_path
     assert {path.name for path in tmp_path.iterdir()} == {"job.py", "p.json", "run"}
 
     status, _, err = run(capfd, line)
-    assert status == 0 and "already taken its 5 steps" in err and "Starting" not in err
+    assert status == 0 and "already taken its 5 steps" in err and "step 5/5" not in err
     shutil.rmtree("run/checkpoints")  # as the first release left its runs
     status, _, err = run(capfd, line)
     assert status == 2 and "already holds trained weights" in err

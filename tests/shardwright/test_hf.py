@@ -5,10 +5,12 @@ import sys
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
+import shardwright
 from costmodel.errors import ShardwrightError
 from shardwright.hf import job_from_config
-from shardwright.hf_files import load_tokenizer
+from shardwright.hf_files import announce_start, load_tokenizer
 from shardwright.model_spec import HubSpec
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -28,7 +30,7 @@ def folder_with(tmp_path, kind, **settings):
     return str(tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore:switched off")
+@pytest.mark.filterwarnings("ignore:the plan leaves out")
 @pytest.mark.parametrize(
     ("kind", "settings", "expected"),
     [
@@ -54,13 +56,79 @@ def test_the_config_decides_the_task_and_the_example_gives_a_loss(kind, settings
     assert "input_ids" not in job.batch or job.batch["input_ids"].min() > 2
 
 
-@pytest.mark.filterwarnings("ignore:switched off")
+@pytest.mark.filterwarnings("ignore:the plan leaves out")
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
 def test_a_ctc_models_loss_function_equals_its_own_loss(reduction):
     job = job_from_config(config("wav2vec2", **TEXT, **AUDIO, ctc_loss_reduction=reduction))
     job.batch["labels"][0, 5:] = -100
     output = job.model()(**job.batch)
     torch.testing.assert_close(job.loss_fn(output, job.batch["labels"]), output.loss)
+
+
+@pytest.mark.filterwarnings("ignore:the plan leaves out", "ignore:No gradient reaches")
+@pytest.mark.parametrize(
+    ("kind", "settings", "named"),
+    [
+        ("bert", TEXT, "BertForSequenceClassification"),
+        ("bert", {**TEXT, "num_labels": 1}, "BertForSequenceClassification"),
+        (
+            "llama",
+            {**TEXT, "problem_type": "multi_label_classification"},
+            "LlamaForSequenceClassification",
+        ),
+        ("bert", TEXT, "BertForTokenClassification"),
+        ("bert", TEXT, "BertForQuestionAnswering"),
+        ("bert", TEXT, "BertForMultipleChoice"),
+        ("wav2vec2", {**TEXT, **AUDIO}, "Wav2Vec2ForSequenceClassification"),
+    ],
+)
+def test_a_model_is_planned_as_the_class_that_its_config_names(kind, settings, named):
+    settings = {**settings, "num_hidden_layers": 1, "architectures": [named]}
+    job = job_from_config(config(kind, **settings), batch=2, seq=4, device="meta")
+    assert shardwright.plan(job.model(), job.batch, cluster="2xcpu", mode="data").model == named
+
+
+@pytest.mark.parametrize("named", ["BertModel", "BertForPreTraining", "MyOwnBert"])
+def test_a_class_without_a_known_loss_is_refused_and_another_can_be_set(tmp_path, named):
+    name = folder_with(tmp_path, "bert", **TEXT, architectures=[named])
+    with pytest.raises(ShardwrightError, match=f"class {named}, .*architectures=..BertForMaskedLM"):
+        HubSpec(name).load()
+    job = HubSpec(name, settings={"architectures": ["BertForMaskedLM"]}).load()
+    assert type(job.model()).__name__ == "BertForMaskedLM"
+
+
+@pytest.mark.parametrize(
+    "sign",
+    [
+        "model.safetensors.part",
+        "pytorch_model.bin.1",
+        "MODEL.SAFETENSORS",
+        "model",
+        "checkpoint-500/model.safetensors",
+        "onnx/decoder.onnx",
+        "llama.tar.gz",
+        ".cache/huggingface/download/0a1b.incomplete",
+    ],
+)
+def test_a_random_start_is_announced_and_refused_beside_signs_of_weights(tmp_path, capsys, sign):
+    name = folder_with(tmp_path, "llama", **TEXT)
+    for harmless in ("tokenizer.model", "modeling_llama.py", "model_card.md", "my.parts.txt"):
+        (tmp_path / harmless).touch()
+    announce_start(name, 3)
+    assert "starts from random ones, drawn from --seed 3" in capsys.readouterr().err
+    (tmp_path / sign).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / sign).touch()
+    with pytest.raises(ShardwrightError, match=f"{sign} looks like some"):
+        announce_start(name, 3)
+
+
+@pytest.mark.parametrize("renaming", [("model.", "net."), (".mlp.", ".ffn.")])
+def test_weights_under_other_names_are_no_random_start(tmp_path, renaming):
+    job_from_config(config("llama", **TEXT)).model().save_pretrained(tmp_path)
+    state = load_file(path := tmp_path / "model.safetensors")
+    save_file({key.replace(*renaming): value.clone() for key, value in state.items()}, path)
+    with pytest.raises(ShardwrightError, match="under other names can't be matched"):
+        HubSpec(str(tmp_path)).load().model()
 
 
 def test_a_folder_with_only_a_config_has_seeded_weights_or_none_for_planning(tmp_path):

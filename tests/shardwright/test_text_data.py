@@ -1,18 +1,24 @@
 """Text files become batches, however they were saved."""
 
 import itertools
+import json
+import random
 
 import pytest
+import tokenizers
 import torch
+import transformers
 
 from costmodel.errors import ShardwrightError
-from shardwright import text_data, text_files
+from shardwright import text_data, text_files, text_tokens
 from shardwright.batches import Batches
 from shardwright.text_data import TextBatches
 from shardwright.text_files import read_documents, scan
 
 FILES = {
-    "a.txt": ("café one\n  two\n", ["café one\n  two\n"]),
+    "a.txt": ("\ncafé one\n\n \n  two", ["\ncafé one\n\n \n  two"]),
+    "part-00000": ('{"text": "a"}\n{"text": ""}\n\n{"text": "\\n"}', ["a", "\n"]),
+    "notes.txt": ('{"a": 1}\nis\nJSON\n', ['{"a": 1}\nis\nJSON\n']),
     "a.jsonl": (
         '{"text": "café\u2028one"}\n \n{"id": 2, "text": "t\\no"}\n',
         ["café\u2028one", "t\no"],
@@ -22,8 +28,6 @@ WAYS_TO_SAVE = {
     "clean": lambda text: text,
     "bom": lambda text: "\ufeff" + text,
     "crlf": lambda text: text.replace("\n", "\r\n"),
-    "blank lines": lambda text: f"\n{text}".replace("\n", "\n \n\n"),
-    "no final newline": lambda text: text.removesuffix("\n"),
 }
 
 
@@ -32,6 +36,9 @@ class Bytes:
 
     def __call__(self, texts, add_special_tokens):
         return {"input_ids": [list(text.encode()) for text in texts]}
+
+    def decode(self, ids, skip_special_tokens):
+        return bytes(ids).decode(errors="replace")
 
     def __len__(self):
         return 256
@@ -42,7 +49,8 @@ def text_batches(path, rows, length, vocabulary=256, is_for_evaluation=False):
 
 
 def rows_of(batches):
-    return [bytes(row) for batch in batches for row in batch["input_ids"].tolist()]
+    rows = (row for batch in batches for row in batch["labels"].tolist())
+    return [bytes(token for token in row if token >= 0) for row in rows if row[0] >= 0]
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -71,23 +79,72 @@ def test_a_bad_line_is_named(tmp_path, content, message):
         read_documents(tmp_path / "a.jsonl")
 
 
-def test_an_epoch_holds_each_sequence_once_with_end_tokens_between_documents(tmp_path):
+def test_json_lines_under_another_name_are_checked_as_such(tmp_path):
+    (tmp_path / "a.txt").write_text('My data\n{"text": "a"}\n{"text": "b"}\n')
+    with pytest.raises(ShardwrightError, match="line 1, column 1: not JSON"):
+        scan(tmp_path / "a.txt")
+
+
+def test_an_epoch_holds_each_token_once_with_end_tokens_between_documents(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "abcde"}\n{"text": "fghijklmnop"}\n')
-    data = text_batches(tmp_path / "a.jsonl", rows=2, length=4, vocabulary=256)
-    epoch = list(data())
-    rows = sorted(bytes(row) for batch in epoch for row in batch["input_ids"].tolist())
-    assert rows == [b"abcd", b"e\0fg", b"hijk", b"lmno"]
-    assert all(torch.equal(batch["input_ids"], batch["labels"]) for batch in epoch)
+    epoch = list(text_batches(tmp_path / "a.jsonl", rows=3, length=4)())
+    assert sorted(rows_of(epoch)) == [b"abcd", b"e\0fg", b"hijk", b"lmno", b"p\0"]
+    assert [text_data.target_count(batch) for batch in epoch] == [9, 4]
+    for batch in epoch:
+        is_real = batch["labels"] != -100
+        assert batch["input_ids"].shape == (3, 4) and batch["input_ids"].min() >= 0
+        assert torch.equal(batch["input_ids"][is_real], batch["labels"][is_real])
 
 
-@pytest.mark.parametrize(
-    ("rows", "vocabulary", "message"),
-    [(2, 256, "holds 5 tokens, and one batch of 2 × 4 takes 8"), (1, 50, "ids up to 99")],
-)
-def test_text_that_does_not_suit_the_model_is_refused(tmp_path, rows, vocabulary, message):
+def test_ids_beyond_the_vocabulary_are_refused(tmp_path):
     (tmp_path / "a.txt").write_text("abc")
-    with pytest.raises(ShardwrightError, match=message):
-        list(text_batches(tmp_path / "a.txt", rows=rows, length=4, vocabulary=vocabulary)())
+    with pytest.raises(ShardwrightError, match="ids up to 99"):
+        list(text_batches(tmp_path / "a.txt", rows=1, length=4, vocabulary=50)())
+
+
+def trained_tokenizer(kind, text):
+    """Like GPT-2's, Llama 2's and T5's."""
+    pre, specials = (
+        tokenizers.pre_tokenizers,
+        {"special_tokens": ["<s>", "</s>"], "vocab_size": 120},
+    )
+    model, trainer = tokenizers.models.BPE(), tokenizers.trainers.BpeTrainer
+    if kind == "unigram":
+        model, trainer = tokenizers.models.Unigram(), tokenizers.trainers.UnigramTrainer
+    core = tokenizers.Tokenizer(model)
+    core.pre_tokenizer = {
+        "bytes": pre.ByteLevel(add_prefix_space=False),
+        "pieces": pre.Metaspace(prepend_scheme="first", split=False),
+        "unigram": pre.Sequence([pre.WhitespaceSplit(), pre.Metaspace()]),
+    }[kind]
+    core.train_from_iterator(text.split("\n"), trainer(**specials, show_progress=False))
+    template = {"bytes": "$A", "pieces": "<s> $A", "unigram": "$A </s>"}[kind]
+    core.post_processor = tokenizers.processors.TemplateProcessing(
+        single=template, special_tokens=[("<s>", 0), ("</s>", 1)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>"
+    )
+
+
+@pytest.mark.parametrize("kind", ["bytes", "pieces", "unigram"])
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def test_a_long_document_has_the_tokens_of_the_whole(tmp_path, monkeypatch, kind, name):
+    for module in (text_files, text_tokens):
+        monkeypatch.setattr(module, "PIECE_CHARACTERS", 101)
+    monkeypatch.setattr(text_tokens, "CONTEXT_CHARACTERS", 50)
+    monkeypatch.setattr(text_tokens, "CALL_CHARACTERS", 400)
+    words = ["the ", "then ", "there", "café ", "  ", "\n\n", "12", "東京", "other ", "</s>", "."]
+    text = "".join(random.Random(0).choices(words, [9, 9, 9, 9, 3, 1, 3, 3, 9, 1, 3], k=900))
+    tokenizer = trained_tokenizer(kind, text.replace("</s>", "</ s >"))
+    expected = tokenizer(text).input_ids + ([] if kind == "unigram" else [1])
+    (tmp_path / name).write_text(text if name == "a.txt" else json.dumps({"text": text}))
+    seen, encode = [], text_tokens._encode
+    monkeypatch.setattr(text_tokens, "_encode", lambda *a: seen.append(a[1]) or encode(*a))
+    batches = TextBatches(scan(tmp_path / name), tokenizer, 2, 7, 999, is_for_evaluation=True)()
+    labels = torch.cat([batch["labels"].flatten() for batch in batches])
+    assert labels[labels >= 0].tolist() == expected
+    assert max(len("".join(texts)) for texts in seen) < 800 < len(text) / 4
 
 
 @pytest.fixture
@@ -135,9 +192,19 @@ def test_a_run_goes_on_from_any_place_in_the_file(large):
         assert [rows_of([next(resumed)]) for _ in range(20)] == rows[taken : taken + 20]
 
 
+def test_long_documents_end_a_pool_early(large, monkeypatch):
+    monkeypatch.setattr(text_data, "POOL_CHARACTERS", 50)
+    large = large.with_suffix(".jsonl")
+    large.write_text("".join(f'{{"text": "{number:059}"}}\n' for number in range(9)))
+    read, own = [], text_files.TextFile.read
+    monkeypatch.setattr(text_files.TextFile, "read", lambda *a: read.append(a[1]) or own(*a))
+    assert len(set(rows_of(text_batches(large, 2, 60)()))) == 9
+    assert sorted(read) == [[number] for number in range(9)]
+
+
 def test_one_endless_line_is_cut_into_pieces_and_loses_nothing(large):
     large.write_text(text := "é" * 16 + " " * 40 + "x" * 8)
-    assert len(scan(large).pieces) > 3 and read_documents(large) == [text + "\n"]
+    assert len(scan(large).pieces) > 3 and read_documents(large) == [text]
 
 
 def test_a_file_that_changes_during_the_run_is_refused(large):

@@ -7,8 +7,10 @@ import os
 import runpy
 import shutil
 import sys
+import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -16,6 +18,7 @@ from safetensors.torch import load_file
 from torch.optim import lr_scheduler
 
 import shardwright
+from executor import checkpoint_files
 from executor.node_check import check_hardware
 from shardwright import messages, run_folder
 from shardwright.cli import main
@@ -62,6 +65,12 @@ def optimizer(parameters, **state):
 
 with_function = dataclasses.replace(job, optimizer=optimizer)
 job = dataclasses.replace(job, optimizer=lambda held: optimizer(held, log=pathlib.Path()))
+
+class Late(torch.optim.SGD):
+    def step(self):
+        self.state[self.param_groups[0]["params"][0]]["log"] = pathlib.Path()
+
+late = dataclasses.replace(job, optimizer=Late)
 """
 
 
@@ -173,6 +182,9 @@ def test_a_change_on_resuming_is_refused_or_else_applied_and_named(run):
         ("--steps 3 --optimizer sgd", JOB, "optimizer was adamw, and is now sgd"),
         ("--steps 1", JOB, "has taken 2 steps"),
         ("--steps 3", JOB.replace("16", "12"), "'0.weight' is [16, 8], and the model's is [12, 8]"),
+        ("--steps 3", JOB.replace("seed(2)", "seed(3)"), "other starting weights"),
+        ("--steps 2", JOB.replace("seed(2)", "seed(3)"), "other starting weights"),
+        ("--steps 3", JOB.replace("X[:32]", "X[8:]"), "other data: its first 2 batches"),
         ("--steps 3{rank}", JOB, "differ in their steps: 30 on rank 0, and 31 on rank 1"),
         ("--steps 3 --devices 4", JOB, "asks for 4 devices, and the job has 2 ranks"),
         ("--steps 3 --max-restarts 1", JOB, "Give it to torchrun"),
@@ -184,11 +196,83 @@ def test_a_change_on_resuming_is_refused_or_else_applied_and_named(run):
         assert "another run is using run" in run(f"{LINE} --steps 3")[1]
     assert Path("run/plan.json").read_bytes() == before and saved_steps("run") == [1, 2]
 
-    Path("job.py").write_text(JOB.replace("Tanh", "SiLU").replace("X[:32]", "X[8:]"))
+    Path("job.py").write_text(JOB.replace("Tanh", "SiLU"))
     said = succeeds(run(f"{LINE} --steps 3 --lr 0.01 --clip 1"))
     assert "lr was 0.05, and is now 0.01" in said and "--clip was not set, and is now 1" in said
-    assert "'1' was Tanh(), and is now SiLU()" in said and "batch 2 isn't what it was" in said
-    assert metrics("run", "lr") == [0.05, 0.05, 0.01]
+    assert "'1' was Tanh(), and is now SiLU()" in said
+    said = succeeds(run(f"{LINE} --steps 4"))
+    assert "Keeping the run's --clip 1.0" in said and "Keeping the run's lr 0.01" in said
+    assert metrics("run", "lr") == [0.05, 0.05, 0.01, 0.01] and metrics("run", "grad_norm")[3]
+
+
+def test_weights_and_batches_that_are_new_at_each_start_do_not_lock_a_run_out(run):
+    Path("job.py").write_text(
+        JOB.replace("manual_seed(1)", "seed()").replace("manual_seed(2)", "seed()")
+    )
+    succeeds(run(f"{LINE} --steps 1", size=1))
+    assert "can't be compared" in succeeds(run(f"{LINE} --steps 2", size=1))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def put(path, text='{"step": 7, "loss": 1}\n'):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "checkpoints/step-00001000/model.pth",
+        "metrics.jsonl",
+        "plan.json",
+        "report.html",
+        "model.safetensors",
+        "shardwright-files.json",
+    ],
+)
+def test_a_folder_with_a_file_of_another_tool_in_the_way_is_left_as_it_is(run, name):
+    put(f"run/{name}")
+    before = contents("run")
+    assert run(f"{LINE} --steps 1")[0] == 2 and contents("run") == before
+
+
+def test_what_a_user_adds_to_a_run_or_changes_in_it_stays(run):
+    assert (
+        main(["plan", "job.py", "--mode", "data", "-o", "plan.json", "--report", "report.html"])
+        == 0
+    )
+    Path("run").mkdir()
+    for name in ("plan.json", "report.html"):
+        shutil.copy(name, "run")
+    assert "run/plan.json is in the way" in run("train job.py --mode fsdp --steps 1 --out run")[1]
+    line = "train job.py --plan run/plan.json --checkpoint-every 1 --out run"
+    succeeds(run(f"{line} --steps 2"))
+    first, second = sorted(Path("run/checkpoints").iterdir())
+    added = [first / "notes.txt", next(first.glob("shards-*")) / "mine.pt"]
+    for path in [*added, "run/checkpoints/step-00000099/model.pth"]:
+        put(path)
+    second.rename("kept")
+    second.symlink_to(Path("kept").absolute())
+    kept = contents("kept")
+    with open("run/metrics.jsonl", "a") as file:
+        file.write('{"step": 3, "predicted_step_time_s": 1}\n{"step": 9, "note": "mine"}')
+
+    Path("run/model.safetensors").rename("weights")
+    put("run/model.safetensors")
+    assert "run/model.safetensors is in the way" in run(f"{line} --steps 5")[1]
+    Path("weights").replace("run/model.safetensors")
+    succeeds(run(f"{line} --steps 5"))
+
+    assert sorted(contents(first)) == added and contents("kept") == kept
+    assert saved_steps("run") == [1, 2, 4, 5, 99]
+    lines = Path("run/metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines] == [1, 2, 9, 3, 4, 5]
+    assert all(
+        Path(x).read_bytes() == Path("run", x).read_bytes() for x in ("plan.json", "report.html")
+    )
 
 
 def test_numbers_that_are_not_finite_and_damaged_files_cost_no_good_checkpoint(run):
@@ -206,14 +290,13 @@ def test_numbers_that_are_not_finite_and_damaged_files_cost_no_good_checkpoint(r
     assert len(metrics("run", "loss")) == 3
 
 
-def test_an_optimizer_whose_state_is_no_plain_data_still_trains_to_the_end(run):
+def test_state_that_cannot_be_saved_is_refused_before_any_step_is_recorded(run):
     Path("job.py").write_text(JOB + OPAQUE)
-    said = succeeds(run("train job.py:with_function --steps 1 --mode data --out run"))
-    assert "resumed" not in said and saved_steps("run") == [1]
-    said = succeeds(run("train job.py --steps 1 --mode data --out other"))
-    assert "can't be resumed: the optimizer's state holds a pathlib" in said
-    torch.testing.assert_close(*(load_file(f"{out}/model.safetensors") for out in ("run", "other")))
-    assert run("train job.py --steps 1 --mode data --out third --checkpoint-every 9")[0] == 2
+    succeeds(run("train job.py:with_function --steps 1 --mode data --out run"))
+    for name, fault in (("job", "nan 1"), ("late", "term 1")):  # the first never gets to its fault
+        status, said = run(f"train job.py:{name} --steps 3 --mode data --out {name}", fault=fault)
+        assert status == 2 and "couldn't be saved: the optimizer's state holds a pathlib" in said
+        assert metrics(name, "loss") == []
 
 
 def test_nodes_that_dont_match_the_plan_or_share_no_folder_are_refused(ranks, tmp_path):
@@ -241,14 +324,14 @@ def test_a_transformers_model_resumes_in_its_text_and_exports_with_its_last_loss
     transformers.GPT2Config(**sizes).save_pretrained("tiny")
     text = "".join(f"line {number} of the text\n" for number in range(12))
     Path("some.txt").write_text(text)
-    Path("held.jsonl").write_text(json.dumps({"text": text[:63]}))
+    Path("held.jsonl").write_text(json.dumps({"text": text[:61]}))
     line = "train hf:tiny --batch 4 --seq 16 --data some.txt --eval-data held.jsonl --lr 0.02"
     line += " --mode fsdp --tensorboard"
-    succeeds(run(f"{line} --steps 5 --out straight"))
+    assert "starts from random ones" in succeeds(run(f"{line} --steps 5 --out straight"))
     succeeds(run(f"{line} --steps 2 --out run"))
     assert "n_inner was not set" in run(f"{line} --steps 5 --out run --set n_inner=8")[1]
     Path("some.txt").write_text("another " + text)
-    assert "checksum of --data was" in run(f"{line} --steps 5 --out run")[1]
+    assert "checksum of the text of --data was" in run(f"{line} --steps 5 --out run")[1]
     Path("some.txt").write_text(text, encoding="utf-8-sig", newline="\r\n")
     succeeds(run(f"{line} --steps 5 --out run"))
     assert metrics("run", "loss") == metrics("straight", "loss")
@@ -256,18 +339,105 @@ def test_a_transformers_model_resumes_in_its_text_and_exports_with_its_last_loss
     assert metrics("run", "tokens_per_s") == pytest.approx(rates)
 
     shutil.rmtree("tiny")
+    put("taken/tokenizer_config.json")
+    assert main(["export", "run", "-o", "taken"]) == 2 and len(contents("taken")) == 1
     assert main(["export", "run/checkpoints/step-00000005", "-o", "exported"]) == 0
     for folder in ("exported", "run/model"):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        tokens = tokenizer(text[:63], return_tensors="pt").input_ids.view(4, 16)
-        loss = model(tokens, labels=tokens).loss.item()
+        tokens = torch.tensor(tokenizer(text[:61]).input_ids + [-100] * 2).view(4, 16)
+        loss = model(tokens.clamp(min=0), labels=tokens).loss.item()
         assert loss == pytest.approx(metrics("run", "eval_loss")[-1], rel=1e-5)
 
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     shown = EventAccumulator("run/tensorboard").Reload().Scalars("loss")
     assert [event.value for event in shown] == pytest.approx(metrics("run", "loss"))
+
+
+@pytest.fixture
+def released(run):
+    """What release 0.1.0 left in `run`, with its inputs and without the paths in its plan:
+
+    train hf:base --devices 2 --mode fsdp --batch 4 --seq 8 --data text.txt --lr 0.01 --warmup 8
+        --clip 0.5 --seed 3 --steps 4 --out run
+
+    The model is a tiny OPT with layer-drop in its config. Its tokens are characters, after a BOS.
+    """
+    with tarfile.open(Path(__file__).with_name("released_run.tar.xz")) as archive:
+        for member in filter(tarfile.TarInfo.isfile, archive):
+            Path(member.name).parent.mkdir(parents=True, exist_ok=True)
+            Path(member.name).write_bytes(archive.extractfile(member).read())
+
+
+def test_a_released_run_goes_on_with_its_own_state_and_settings_from_half_its_epoch(run, released):
+    line = "train hf:base --data text.txt --mode data --checkpoint-every 1 --out run"
+    checkpoint = checkpoint_files.read(Path("run/checkpoints/step-00000004"))
+    model = transformers.OPTForCausalLM.from_pretrained("run/model", layerdrop=0.0)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for name, parameter in model.named_parameters():
+        optimizer.state[parameter]["step"] = torch.tensor(4.0)
+        for key in ("exp_avg", "exp_avg_sq"):
+            entry = checkpoint.tensors[f"optimizer.{name}.{key}"]
+            box = tuple(slice(0, size) for size in entry.shape)
+            optimizer.state[parameter][key] = entry.read(box, entry.dtype, "cpu")
+    # It had 8 batches an epoch, and took 4. With the blank lines there are 16.
+    text = Path("text.txt").read_text()
+    tokens = transformers.AutoTokenizer.from_pretrained("base")(text).input_ids
+    seed = checkpoint.values["extra"]["data"]["epoch"]["seed"]
+    rows = torch.tensor(tokens[:512]).view(64, 8)[
+        np.random.RandomState([seed, 1, 0]).permutation(64)
+    ]
+    expected = metrics("run", "loss")
+    for step, batch in enumerate(rows.split(4)[8:11], start=5):
+        optimizer.zero_grad()
+        (loss := model(batch, labels=batch).loss).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.param_groups[0]["lr"] = 0.01 * step / 8
+        optimizer.step()
+        expected.append(loss.item())
+    for name in ("run/model/README.md", "run/checkpoints/step-00000004/hf/notes.txt"):
+        put(name)
+
+    Path("text.txt").write_text(text + "1")
+    assert "checksum of --data was" in run(f"{line} --steps 6")[1]
+    Path("text.txt").write_text(text)
+    assert "same share of the epoch: 50%" in succeeds(run(f"{line} --steps 6"))
+    assert "share of the epoch" not in succeeds(run(f"{line} --steps 7"))
+
+    assert metrics("run", "loss") == pytest.approx(expected, rel=1e-5)
+    trained = transformers.OPTForCausalLM.from_pretrained("run/model")
+    torch.testing.assert_close(trained.lm_head.weight, model.lm_head.weight)
+    assert [path.name for path in contents(checkpoint.folder)] == ["notes.txt"]
+    assert Path("run/model/README.md").exists()
+
+
+def test_a_released_run_without_a_checkpoint_starts_again_and_then_knows_its_inputs(run, released):
+    shutil.rmtree("run/model")
+    Path("run/checkpoints/step-00000004/shardwright-checkpoint.json").unlink()
+    line = "train hf:base --batch 4 --seq 8 --data text.txt --mode data --out run"
+    assert "pass --set layerdrop=0" in run(f"{line} --steps 1")[1]
+    succeeds(run(f"{line} --steps 1 --set layerdrop=0"))
+    assert len(metrics("run", "loss")) == 1 and saved_steps("run") == [1]
+
+    shutil.copytree("base", "moved")
+    model = transformers.OPTForCausalLM.from_pretrained("moved")
+    model.model.decoder.layers[0].fc1.weight.data[3, 5] += 0.001
+    model.save_pretrained("base")
+    assert "other values in 'model.decoder.layers.0.fc1.weight'" in run(f"{line} --steps 2")[1]
+    words = Path("moved/tokenizer.json").read_text()
+    Path("base/tokenizer.json").write_text(words.replace('"9"', '"x"'))
+    assert "checksum of the tokenizer was" in run(f"{line} --steps 2")[1]
+
+    # The same weights in other files, and under a plan with stages.
+    model = transformers.OPTForCausalLM.from_pretrained("moved")
+    Path("moved/model.safetensors").rename("weights")
+    model.save_pretrained("moved", max_shard_size="1KB")
+    line = "train hf:moved --data text.txt --stages 2 --out run --steps 2"
+    put("run/model/generation_config.json")
+    assert "run/model/generation_config.json is in the way" in run(line)[1]
+    Path("run/model/generation_config.json").unlink()
+    assert "Resuming after step 1" in succeeds(run(line))
 
 
 def test_the_lora_example_trains_only_adapters_that_peft_loads(run, monkeypatch):

@@ -40,7 +40,6 @@ class _Replaced(nn.Parameter):
 
 def check_weights(model: nn.Module) -> None:
     """Refuse weights that `take_over` can't move faithfully."""
-    owners: dict[object, Slot] = {}
     for name, slot in tensor_slots(model).items():
         tensor = slot.tensor
         if nn.parameter.is_lazy(tensor):
@@ -53,8 +52,14 @@ def check_weights(model: nn.Module) -> None:
             raise ShardwrightError(
                 f"'{name}' is not dense. Give parallelize a model with dense weights."
             )
-        other = owners.setdefault(_address(tensor), slot) if tensor.numel() else slot
-        if other is not slot and other.kind == PARAMETER:
+
+
+def check_aliases(model: nn.Module, recomputed: set[str]) -> None:
+    """Refuse a tensor on a parameter's memory, unless forward computes it before it is read."""
+    owners: dict[object, Slot] = {}
+    for name, slot in tensor_slots(model).items():
+        other = owners.setdefault(_address(slot.tensor), slot) if slot.tensor.numel() else slot
+        if other is not slot and other.kind == PARAMETER and name not in recomputed:
             raise ShardwrightError(
                 f"'{name}' shares its memory with the parameter '{other.name}', and would stop "
                 "following it. Tie weights by giving both modules the same Parameter, or clone it."

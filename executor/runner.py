@@ -62,7 +62,7 @@ class Runner:
         with control.failing_together(call):
             fed = self.feeder.feed(read_batch(batch))
             slots = self._slots()
-            sized = self.variants.at(fed.batch, fed.shapes, purpose)
+            sized = self.variants.at(fed.batch, fed.shapes, purpose, slots=slots)
         self.feeder.compare(call, fed)
         whole = sized.graph(self.feeder.global_contents(call, fed, sized.masks.inputs))
         self.agree(call, {_GRAPHS_DIFFER: whole.fingerprint})

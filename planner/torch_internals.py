@@ -32,6 +32,16 @@ enter_autocast = torch.amp.autocast_mode._enter_autocast
 exit_autocast = torch.amp.autocast_mode._exit_autocast
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+GRADIENT_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+FORWARD_HOOKS: tuple[str, ...] = (
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_forward_hooks_always_called",
+)
+FORWARD_HOOKS += ("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs")
+MODULE_STATE = (*MODULE_TABLES, *FORWARD_HOOKS)
+# Modules whose names start so do the tracing, and hold no state of a model's.
+TRACING_MODULES = ("torch._", "torch.fx.", "torch.export.", "torch.utils._", "torch.utils.hooks.")
 
 _DEVICE = torch.ops.prim.device.default
 _META = torch.device("meta")
@@ -66,6 +76,10 @@ def version(tensor: torch.Tensor) -> int:
 def tensor_tables(module: nn.Module) -> dict[str, dict[str, Any]]:
     """The dictionaries in which a module keeps its own tensors."""
     return {"parameter": module._parameters, "buffer": module._buffers, "attribute": vars(module)}
+
+
+def has_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
 
 
 def has_gradient_hooks(holder: nn.Module | torch.Tensor) -> bool:

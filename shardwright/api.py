@@ -20,7 +20,7 @@ from executor.grid import grid_for
 from executor.hardware import local_cluster
 from executor.joining import PATIENCE
 from executor.parallel import Parallel
-from executor.parameters import check_constants, check_weights, take_over
+from executor.parameters import check_aliases, check_constants, check_weights, take_over
 from executor.runner import Runner
 from executor.startup import Init, Model, Startup, outline
 from planner import limits, plan_file
@@ -119,6 +119,7 @@ def parallelize(
         if given:
             check_model(given, captured.graph)
         check_constants(captured.graph)
+        check_aliases(startup.model, captured.sized.trace.recomputed)
         return checked, captured, given, startup
 
     checked, captured, chosen, startup = ranks.together(prepare)

@@ -2,10 +2,10 @@
 
 import contextlib
 import enum
+import functools
 import logging
 import warnings
-import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,13 +15,15 @@ from torch import nn
 from costmodel.errors import ShardwrightError, first_line
 from costmodel.layout import Shape
 from planner import limits, torch_internals
-from planner.capture import frozen
 from planner.capture.batch import Batch, Form, LossFunction, call_model, compute_loss
-from planner.capture.opaque import OpaqueCall
-from planner.capture.recording import Recording, Tensors, record
+from planner.capture.opaque import OpaqueCall, TensorPlace
+from planner.capture.reads import Listener, Reads
+from planner.capture.recording import Recording, Tensors, constant_value, record
+from planner.capture.sets import sorted_sets
 from planner.capture.slots import Slot, tensor_slots
 from planner.capture.tracer import HOOK_ADVICE, Tracer
-from planner.capture.updates import Backup, Update
+from planner.capture.updates import Update, changes, undo, update_for
+from planner.capture.walk import ATOMS, Walk
 from planner.collector import paused
 from planner.kinds import PARAMETER
 
@@ -59,6 +61,15 @@ class Subject:
             dtype = torch.float32
         return shape, dtype, slot.tensor.requires_grad
 
+    def parameters(self, slots: Mapping[str, Slot]) -> list[tuple[str, torch.Tensor]]:
+        """Those of now, and those that they replaced, which the model's code may still hold."""
+        own = [(name, slot.tensor) for name, slot in slots.items() if slot.kind == PARAMETER]
+        return [*own, *self.former_parameters.items()]
+
+    def roots(self) -> list[tuple[str, Any]]:
+        """Where forward's Python state starts, but for the globals of its functions."""
+        return [*self.model.named_modules(prefix="model"), ("loss_fn", self.loss_fn)]
+
 
 @dataclass
 class Trace:
@@ -77,7 +88,9 @@ class Trace:
     output_structure: Any = None
     sizes: list[list[Any]] = field(default_factory=list)  # of the batch: numbers or symbols
     conditions: list[Any] = field(default_factory=list)  # on those symbols
-    variables: list[tuple[Mapping[str, Any], str]] = field(default_factory=list)
+    reads: Reads = field(default_factory=Reads)
+    recomputed: set[str] = field(default_factory=set)  # buffers whose old values count for nothing
+    kept: list[Any] = field(default_factory=list)  # the Python objects that it holds on to
 
     def unread_buffers(self) -> set[str]:
         """Those that the program doesn't take, so that their shapes may change."""
@@ -130,10 +143,10 @@ def export(
 
     own = [like for _, like in tensors.values()]
     given = [(shape, dtype, False) for shape, dtype in zip(shapes, batch.form.dtypes, strict=True)]
-    backup, before = Backup(model), frozen.model_snapshot(model)
     try:
         with (
             _quiet(),
+            sorted_sets(model),
             torch_internals.unobserved(),
             torch.inference_mode(False),
             torch.set_grad_enabled(purpose is Purpose.TRAIN),
@@ -145,10 +158,13 @@ def export(
         raise ShardwrightError(
             f"torch.export can't capture this model: {first_line(error)}"
         ) from error
-    finally:
-        backup.restore()
-    for name in frozen.changed(before, frozen.model_snapshot(model)):  # too deep to undo
-        raise _frozen_state(name)
+    trace.recomputed = {
+        name
+        for name in trace.unread_buffers()
+        # As `spectral_norm` computes a weight, even that of a module that this pass didn't call.
+        if name in trace.assigned
+        or torch_internals.has_pre_hooks(model.get_submodule(name.rpartition(".")[0]))
+    }
     if symbolic:
         trace.conditions = [check for listed in conditions for check in listed()]
     return trace
@@ -183,49 +199,28 @@ def _run(
     inputs: Sequence[torch.Tensor],
     pinned: Sequence[str],
 ) -> list[torch.Tensor]:
-    model = subject.model
-    for name, slot in slots.items():
-        slot.put(state[name])
-    parameters = {name: slot.tensor for name, slot in slots.items() if slot.kind == PARAMETER}
-    real = [*parameters.items(), *subject.former_parameters.items()]
+    real = subject.parameters(slots)
     stand_ins = {id(tensor): state[name] for name, tensor in real if name in state}
-    tracer = Tracer(recorder, stand_ins, pinned, mixes=subject.mixes)
-    backup, random_before = Backup(model), frozen.global_random_state()
-
-    with tracer.watching(model):
-        arguments = trace.form.fill(inputs)
-        if trace.purpose is Purpose.PREDICT:
-            results = _output_tensors(call_model(model, arguments), trace)
-        else:
-            results = [compute_loss(model, arguments, subject.loss_fn)]
-
-    for name in frozen.changed(random_before, frozen.global_random_state()):
-        raise ShardwrightError(
-            f"the model's forward draws from {name}, and capture would freeze those numbers. "
-            "Draw them with torch.rand, or pass them in the batch."
-        )
-    held = {name: state[slot.name] for slot in slots.values() for name in slot.names}
-    for slot in tensor_slots(model).values():
-        for name in slot.names:
-            if held.get(name) is not slot.tensor:
-                if slot.kind == PARAMETER:
-                    raise _frozen_state(name)
-                trace.assigned.append(name)
-                results.append(slot.tensor)
-    tables = {
-        id(table)
-        for part in model.modules()
-        for table in torch_internals.tensor_tables(part).values()
-    }
-    updates = (
-        update
-        for update in backup.updates()
-        if id(update.container) not in tables or not isinstance(update.value, torch.Tensor)
-    )
-    trace.updates = list(_replayable(updates, state.values()))
+    with contextlib.ExitStack() as stack:
+        for name, slot in slots.items():
+            stack.callback(slot.put, slot.tensor)
+            slot.put(state[name])
+        listener = Listener(subject.roots())
+        stack.callback(undo, listener.walk)
+        tracer = Tracer(recorder, listener, stand_ins, pinned, mixes=subject.mixes)
+        with tracer.watching(subject.model):
+            arguments = trace.form.fill(inputs)
+            if trace.purpose is Purpose.PREDICT:
+                results = _output_tensors(call_model(subject.model, arguments), trace)
+            else:
+                results = [compute_loss(subject.model, arguments, subject.loss_fn)]
+        listener.draws.refuse()
+        assigned = _assigned(subject.model, slots, state)
+        trace.updates = _updates(subject.model, listener.walk, recorder, state)
+    trace.assigned, trace.reads = list(assigned), listener.reads
     trace.calls, trace.spans = tracer.calls, tracer.spans
-    trace.variables = _outside_variables(subject, tracer)
-    return results
+    trace.kept = _kept(trace, listener.walk)
+    return [*results, *assigned.values()]
 
 
 def _output_tensors(output: Any, trace: Trace) -> list[torch.Tensor]:
@@ -234,46 +229,50 @@ def _output_tensors(output: Any, trace: Trace) -> list[torch.Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
-def _replayable(updates: Iterable[Update], state: Iterable[torch.Tensor]) -> Iterator[Update]:
-    """The updates that each step can make again. Those that only list the model's own tensors,
-    as recurrent layers do, need not be."""
-    own = set(map(id, state))
-    for update in updates:
-        leaves = torch_internals.flatten(update.value)[0]
-        if all(isinstance(leaf, weakref.ref) or id(leaf) in own for leaf in leaves) and leaves:
-            continue
-        if any(isinstance(leaf, torch.Tensor) for leaf in leaves):
-            raise _frozen_state(update.name)
-        if isinstance(update.value, torch.SymInt):
-            update = update._replace(value=int(update.value))
-        yield update
+def _assigned(
+    model: nn.Module, slots: Mapping[str, Slot], state: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """The tensors that forward has assigned to modules."""
+    held = {name: state[slot.name] for slot in slots.values() for name in slot.names}
+    assigned = {}
+    for slot in tensor_slots(model).values():
+        for name in slot.names:
+            if held.get(name) is not slot.tensor:
+                if slot.kind == PARAMETER:
+                    raise ShardwrightError(
+                        f"the model's forward changes '{name}', which capture would freeze. Make "
+                        "its parameters before it is parallelized, and only read them in forward."
+                    )
+                assigned[name] = slot.tensor
+    return assigned
 
 
-def _frozen_state(name: str) -> ShardwrightError:
-    return ShardwrightError(
-        f"the model's forward changes '{name}', which capture would freeze. Keep such state in "
-        "a buffer, and draw random numbers with torch.rand."
+def _updates(
+    model: nn.Module,
+    walk: Walk,
+    recorder: torch_internals.Recorder,
+    state: Mapping[str, torch.Tensor],
+) -> list[Update]:
+    """All else that forward has written."""
+    tables = {
+        id(x) for part in model.modules() for x in torch_internals.tensor_tables(part).values()
+    }
+    own, constant = set(map(id, state.values())), functools.partial(constant_value, recorder)
+    updates = (
+        update_for(change, walk, own, constant)
+        for change in changes(walk, unordered=tables)
+        if not (id(change.place.holder) in tables and isinstance(change.after, torch.Tensor))
     )
+    return [update for update in updates if update]
 
 
-def _outside_variables(subject: Subject, tracer: Tracer) -> list[tuple[Mapping[str, Any], str]]:
-    """Globals and class attributes that forward names, functions it holds, and `loss_fn`."""
-    names = {name for code in tracer.globals for name in code.co_names}
-    variables: list[tuple[Mapping[str, Any], str]] = [
-        (table, name)
-        for code, table in tracer.globals.items()
-        for name in code.co_names
-        if name in table
-    ]
-    modules = list(subject.model.modules())
-    classes = {base: None for module in modules for base in type(module).__mro__}
-    for table in (vars(base) for base in classes if not base.__module__.startswith("torch.")):
-        variables += [(table, key) for key in table if key in names or key == "forward"]
-    for own in map(vars, modules):
-        variables += [(own, key) for key, value in own.items() if hasattr(type(value), "__code__")]
-    loss_fn = subject.loss_fn
-    held = [vars(part) for part in loss_fn.modules()] if isinstance(loss_fn, nn.Module) else loss_fn
-    return [*variables, ({"loss_fn": held}, "loss_fn")]
+def _kept(trace: Trace, walk: Walk) -> list[Any]:
+    """The objects that each step's updates and custom Functions get."""
+    kept = [x for update in trace.updates for x in (update.place.holder, *update.shared.values())]
+    leaves = torch_internals.flatten([call.args for call in trace.calls])[0]
+    if any(type(leaf) not in (*ATOMS, TensorPlace, torch.SymInt) for leaf in leaves):
+        kept += (value for _, value in walk.objects.values())  # it may hold any of them
+    return kept
 
 
 @contextlib.contextmanager

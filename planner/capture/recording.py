@@ -5,6 +5,7 @@ over, wraps blocks into subgraphs, renames and verifies. We run none of that cod
 checks each node itself. Only export's pruning is done again here, since op names count the nodes.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from torch import fx, nn
 
 from costmodel.layout import Shape
 from planner import torch_internals
+from planner.graph import result_tensors
 
 aten = torch.ops.aten
 
@@ -73,6 +75,37 @@ def record(
         _prune(recorder.graph)
         return Recording(recorder.graph, _constants(recorder), *sources)
     raise AssertionError("the traced function never returns")
+
+
+def constant_value(recorder: torch_internals.Recorder, fake: torch.Tensor) -> torch.Tensor | None:
+    """The real value of a tensor that is being traced, if no input and no draw has a part in it."""
+
+    def storages(node: fx.Node) -> set[int]:
+        return set(map(torch_internals.storage_id, result_tensors(node.meta.get("val"))))
+
+    with torch_internals.untraced(), torch_internals.real_tensors(), torch_internals.unwatched():
+        last = recorder.node(fake)
+        nodes, needed, written = [], {last}, storages(last)
+        for node in reversed(recorder.graph.nodes):  # with the writes through views, too
+            if node in needed or storages(node) & written:
+                op = node.target
+                is_pure = getattr(op, "namespace", "") == "aten" and (
+                    torch.Tag.nondeterministic_seeded not in op.tags
+                )
+                if not (is_pure or op is operator.getitem or node.op == "get_attr"):
+                    return None
+                nodes.append(node)
+                needed.update(node.all_input_nodes)
+                written.update(*map(storages, node.all_input_nodes))
+        values: dict[fx.Node, Any] = {}
+        for node in reversed(nodes):
+            if node.op == "get_attr":
+                values[node] = recorder.attribute(node).clone()
+            else:
+                args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*args, **kwargs)
+        value: torch.Tensor = values[last]
+        return None if torch_internals.is_fake(value) else value
 
 
 def _prune(graph: fx.Graph) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from planner import torch_internals
+from planner.capture.watch import Watch
 from planner.kinds import BUFFER, PARAMETER
 
 
@@ -41,6 +42,16 @@ def tensor_slots(model: nn.Module) -> dict[str, Slot]:
                     slot.places.append((tables[table_kind], key))
                     slot.names.append(prefix + key)
     return {slot.name: slot for slot in slots.values()}
+
+
+def watch_slots(model: nn.Module) -> Watch:
+    """Unchanged while the model has the same tensors, modules and gradient hooks."""
+    tables = [vars(module) for module in model.modules()]
+    keys = (*torch_internals.MODULE_TABLES, *torch_internals.GRADIENT_HOOKS)
+    inner = [table[key] for table in tables for key in keys]
+    watch = Watch()
+    watch.contents([*inner, *(table.values() for table in (*tables, *inner) if table)])
+    return watch
 
 
 def assign(model: nn.Module, name: str, value: Any) -> None:

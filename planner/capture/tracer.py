@@ -22,8 +22,9 @@ from torch.utils.checkpoint import CheckpointFunction
 from costmodel.errors import ShardwrightError, first_line
 from planner import torch_internals
 from planner.capture import mixed, opaque
+from planner.capture.reads import Listener
 from planner.capture.repeats import Repeats
-from planner.capture.sets import sorted_sets
+from planner.capture.updates import undo
 from planner.graph import describe, map_leaves, result_tensors
 
 _LIBRARIES = {"torch", "sympy", "planner", "shardwright", *sys.stdlib_module_names}
@@ -79,6 +80,7 @@ class Tracer(TorchFunctionMode):
     def __init__(
         self,
         recorder: torch_internals.Recorder,
+        listener: Listener,
         stand_ins: Mapping[int, torch.Tensor],
         pinned: Sequence[str],
         *,
@@ -86,12 +88,12 @@ class Tracer(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._repeats = Repeats(recorder, mixes=mixes)
+        self._listener = listener
         self._graph, self._grad_enabled = recorder.graph, torch.is_grad_enabled()
         self._mixer = mixed.Mixer(self._cast) if mixes else None
         self._codes: dict[int, tuple[types.CodeType, bool]] = {}  # by id: hashing code is slow
         self.calls: list[opaque.OpaqueCall] = []
         self.spans: list[tuple[str, Any]] = []
-        self.globals: dict[types.CodeType, dict[str, Any]] = {}
         self._stand_ins, self._pinned = stand_ins, pinned
         self._modules = [""]
         self._open_spans: list[int] = []
@@ -103,13 +105,13 @@ class Tracer(TorchFunctionMode):
         with contextlib.ExitStack() as stack:
             for path, module in model.named_modules():
                 self._hook(stack, path, module)
-            stack.enter_context(sorted_sets(model))
             stack.callback(active.reset, active.set(self))
             stack.enter_context(fx_traceback.preserve_node_meta())
             stack.enter_context(torch_internals.intercept_functions(self._apply))
             if self._mixer:
                 stack.enter_context(mixed.autocast_flags(True))
             stack.enter_context(self)
+            stack.enter_context(self._listener.listening())
             try:
                 yield
             except ShardwrightError:
@@ -139,8 +141,6 @@ class Tracer(TorchFunctionMode):
                 if frame.f_globals.get("__name__") == "planner.capture.export":
                     break
                 known = self._codes[id(code)] = code, _is_users(frame)
-                if known[1]:
-                    self.globals[code] = frame.f_globals
             if not found and known[1]:
                 found = sys.intern(f"{code.co_filename}:{frame.f_lineno}")
             frame = frame.f_back
@@ -151,6 +151,13 @@ class Tracer(TorchFunctionMode):
     ) -> Any:
         if self._inside_function:
             return func(*args, **(kwargs or {}))
+        resume = self._listener.pause()  # torch's own work reads nothing of the model's
+        try:
+            return self._call(func, args, kwargs)
+        finally:
+            resume()
+
+    def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
         name = getattr(func, "__name__", str(func)).partition(".")[0]
         if func == _GET_DATA:  # export loses track of a tensor's .data
             func = torch.Tensor.detach
@@ -232,6 +239,17 @@ class Tracer(TorchFunctionMode):
             return apply(*args, **kwargs)
         if function is CheckpointFunction:  # the same numbers without it
             return args[0](*args[2:])
+        resume = self._listener.pause()
+        # Its Python really runs in each step, so what it reads is no part of the trace.
+        inner = Listener([("function", function), ("arguments", (args, kwargs))])
+        try:
+            with inner.listening():
+                return self._opaque(function, apply, args, kwargs)
+        finally:
+            undo(inner.walk)
+            resume()
+
+    def _opaque(self, function: Any, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         name = function.__name__
         if function.__module__ == "torch.nn.modules._functions":
             raise self._refusal(name, f"Capture would drop this backward hook. {HOOK_ADVICE}")

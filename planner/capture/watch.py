@@ -1,56 +1,44 @@
-"""Tells cheaply that nothing has changed in the Python state that one walk went through."""
+"""Tells cheaply that nothing has changed in some Python state."""
 
 import itertools
 import operator
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
-
-_VALUES = operator.methodcaller("values")
 
 
 class Watch:
-    """Containers are compared by the identities of their items, and all else by a reading."""
+    """Items are compared by identity, in loops that run no Python code."""
 
     def __init__(self) -> None:
-        self.mappings: list[Mapping[Any, Any]] = []
-        self._sequences: list[Collection[Any]] = []
+        self._empty: list[Collection[Any]] = []
+        self._checks: list[tuple[Callable[[], Iterable[Any]], list[Any]]] = []
         self._readings: list[tuple[Callable[[], Hashable], Hashable]] = []
-        self._getters: list[Callable[[], Any]] = []
-        self._empty: list[Any] = []
-        self._lengths: list[int] = []
-        self._items: list[Any] | None = None  # held, so that no new object takes an old one's id
 
-    def add(self, container: Any) -> None:
-        (self.mappings if isinstance(container, dict) else self._sequences).append(container)
+    def contents(self, containers: Sequence[Collection[Any]]) -> None:
+        """What iterating gives must stay the same. Most are a module's empty tables of hooks."""
+        self._empty += itertools.filterfalse(len, containers)
+        full = list(filter(len, containers))
+        self.reading(lambda: tuple(map(len, full)))
+        self._add(lambda: itertools.chain(*full))
 
-    def follow(self, getter: Callable[[], Any]) -> Any:
-        """The object that `getter` gives, which must stay the same one."""
-        self._getters.append(getter)
-        return getter()
+    def keys(self, namespaces: Sequence[Collection[str]]) -> None:
+        """As `contents`, and faster, where all are strings."""
+        self.reading(lambda: tuple(itertools.chain(*namespaces)))
 
-    def read(self, reader: Callable[[], Hashable]) -> Hashable:
+    def results(self, function: Callable[..., Any], *arguments: Sequence[Any]) -> None:
+        """Mapping the function over the arguments must give the same objects."""
+        self._add(lambda: map(function, *arguments))
+
+    def reading(self, reader: Callable[[], Hashable]) -> None:
+        """It must give an equal value."""
         self._readings.append((reader, reader()))
-        return self._readings[-1][1]
-
-    def close(self) -> None:
-        """The walk is over. Most containers are a module's empty tables of hooks."""
-        self._empty = [x for x in (*self.mappings, *self._sequences) if not len(x)]
-        self.mappings = list(filter(len, self.mappings))
-        self._sequences = list(filter(len, self._sequences))
-        self._lengths, self._items = self._current_lengths(), list(self._current_items())
 
     def is_unchanged(self) -> bool:
         return (
-            self._items is not None
-            and not any(map(len, self._empty))
-            and self._current_lengths() == self._lengths
-            and all(map(operator.is_, self._current_items(), self._items))
+            not any(map(len, self._empty))
             and all(reader() == reading for reader, reading in self._readings)
+            and all(all(map(operator.is_, now(), items)) for now, items in self._checks)
         )
 
-    def _current_lengths(self) -> list[int]:
-        return [*map(len, self.mappings), *map(len, self._sequences)]
-
-    def _current_items(self) -> Iterator[Any]:
-        values, followed = map(_VALUES, self.mappings), map(operator.call, self._getters)
-        return itertools.chain(*self.mappings, *values, *self._sequences, followed)
+    def _add(self, now: Callable[[], Iterable[Any]]) -> None:
+        self._checks.append((now, list(now())))  # held, so that no new object takes an old id

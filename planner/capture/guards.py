@@ -1,0 +1,138 @@
+"""A trace holds while the Python values that its forward read are as they were."""
+
+import functools
+import itertools
+import types
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from planner import torch_internals
+from planner.capture.export import Subject
+from planner.capture.places import BUFFERS, CONTENTS, FIELDS, MISSING, SEQUENCES, Place
+from planner.capture.reads import Reads
+from planner.capture.slots import Slot
+from planner.capture.walk import ATOMS, FORWARDERS, Walk, is_transparent, items_of
+from planner.capture.watch import Watch
+from planner.collector import paused
+
+Digest = list[tuple[str, Hashable]]
+
+_SWITCHES = {
+    "torch's default dtype": torch.get_default_dtype,
+    "torch's deterministic mode": torch.are_deterministic_algorithms_enabled,
+    "torch's anomaly mode": torch.is_anomaly_enabled,
+    "torch's flash attention switch": torch.backends.cuda.flash_sdp_enabled,
+    "torch's math attention switch": torch.backends.cuda.math_sdp_enabled,
+    "torch's attention fast path": torch.backends.mha.get_fastpath_enabled,
+}
+
+
+class Guard:
+    """`kept` are the objects that the trace itself holds, for which no equal one will do."""
+
+    def __init__(
+        self, subject: Subject, slots: Mapping[str, Slot], reads: Reads, kept: Collection[Any]
+    ) -> None:
+        self._reads, self._kept = reads, {id(each): each for each in kept}
+        self._walk, self._digest, self._watch = self._look(subject, slots)
+
+    def change(self, subject: Subject, slots: Mapping[str, Slot]) -> str | None:
+        """The name of a value that is no longer as it was."""
+        if self._watch.is_unchanged():
+            return None
+        for place, before in self._walk.places.values():  # most changes need no new walk
+            is_other = type(before) in ATOMS and (now := place.read()) is not before
+            if is_other and _reference(self._walk, now) != _reference(self._walk, before):
+                return place.name
+        walk, digest, watch = self._look(subject, slots)
+        for old, new in itertools.zip_longest(self._digest, digest):
+            if old != new:
+                return str((new or old)[0])
+        self._walk, self._watch = walk, watch  # the walk keeps the objects that have ids in it
+        return None
+
+    @paused()
+    def _look(self, subject: Subject, slots: Mapping[str, Slot]) -> tuple[Walk, Digest, Watch]:
+        walk = self._reads.walk(subject.roots())
+        # Each step takes these afresh, from wherever they are then.
+        for slot in slots.values():
+            for table, attribute in slot.places:
+                walk.places.pop((id(table), attribute), None)
+        owned = {id(tensor): name for name, tensor in subject.parameters(slots)}
+        watch = _watch(walk, owned)
+        digest: Digest = [(name, read()) for name, read in _SWITCHES.items()]
+        digest += _places(walk)
+        for key, (name, value) in walk.objects.items():
+            is_bound = key in self._kept or not is_transparent(type(value))
+            digest.append((name, owned.get(key) or (is_bound and key, _state(walk, value))))
+        return walk, digest, watch
+
+
+def _places(walk: Walk) -> Iterator[tuple[str, Hashable]]:
+    for place, value in walk.places.values():
+        if place.key is not CONTENTS:
+            key = None if type(place.key) in FIELDS else _reference(walk, place.key)
+            yield place.name, (key, _reference(walk, value))
+        elif isinstance(place.holder, BUFFERS):
+            yield place.name, _bytes(value)
+        else:
+            items = value if isinstance(place.holder, SEQUENCES) else [value]
+            yield place.name, tuple(_reference(walk, item) for item in items)
+
+
+def _reference(walk: Walk, value: Any) -> Hashable:
+    """A number or the like as itself, and any other object as the name of its first place."""
+    kind: Any = type(value)
+    if kind in ATOMS:  # NaN differs from itself, and 0.0 equals -0.0
+        return kind, value if kind in (int, str, types.CodeType) else repr(value)
+    return walk.objects[id(value)][0] if id(value) in walk.objects else value is MISSING
+
+
+def _state(walk: Walk, value: Any) -> Hashable:
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        return _tensor_state(value)
+    if kind is types.FunctionType:
+        return value.__code__, id(value.__globals__)
+    return kind, *(_reference(walk, part) for part in walk.parts.get(id(value), ()))
+
+
+def _tensor_state(tensor: torch.Tensor) -> Hashable:
+    return torch_internals.version(tensor), tensor.shape, tensor.dtype, tensor.requires_grad
+
+
+def _bytes(buffer: Any) -> Hashable:
+    data = buffer.tobytes() if hasattr(buffer, "tobytes") else bytes(buffer)
+    return hash(data), getattr(buffer, "shape", None), getattr(buffer, "dtype", None)
+
+
+def _watch(walk: Walk, owned: Collection[int]) -> Watch:
+    """Whatever could make the digest differ makes this differ."""
+    watch = Watch()
+    sequences = []
+    items: list[Place] = []
+    fields: list[Place] = []
+    for place, _ in walk.places.values():
+        if isinstance(place.holder, SEQUENCES) and place.key is CONTENTS:
+            sequences.append(place.holder)
+        elif isinstance(place.holder, BUFFERS) and place.key is CONTENTS:
+            watch.reading(functools.partial(_bytes, place.holder))
+        else:
+            (fields if place.key is CONTENTS or type(place.key) in FIELDS else items).append(place)
+    tables = {id(table.holder): table.items for table in walk.tables.values()}
+    watch.keys([x.items for x in walk.tables.values() if x.is_namespace and not x.is_library])
+    watch.contents([*(x.items for x in walk.tables.values() if not x.is_namespace), *sequences])
+    watch.results(dict.get, [tables[id(x.holder)] for x in items], [x.key for x in items])
+    watch.results(Place.read, fields)
+    plain = [x for x in walk.instances if not issubclass(type(x), FORWARDERS)]
+    watch.results(type, plain)
+    watch.results(object.__getattribute__, plain, ["__dict__"] * len(plain))
+    watch.results(items_of, [x for x in walk.instances if issubclass(type(x), FORWARDERS)])
+    for key, (_, value) in walk.objects.items():
+        if issubclass(type(value), torch.Tensor) and key not in owned:
+            watch.reading(functools.partial(_tensor_state, value))
+    for read in _SWITCHES.values():
+        watch.reading(read)
+    return watch

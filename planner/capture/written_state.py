@@ -1,0 +1,107 @@
+"""The Python state that forward writes, as a checkpoint holds it: values under paths."""
+
+import ast
+import copy
+import re
+import sys
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from costmodel.errors import ShardwrightError
+from planner import torch_internals
+from planner.capture.export import Trace
+from planner.capture.places import BUFFERS, CONTENTS, FIELDS, MISSING, SEQUENCES, Place
+from planner.capture.reads import Roots
+from planner.capture.updates import Update, Withheld
+from planner.capture.walk import Walk
+
+_UNSET, _ALL = " is unset", "[:]"  # the ends of keys
+
+
+class WrittenState:
+    def __init__(self) -> None:
+        self._paths: dict[str, None] = {}
+        self._globals: dict[str, dict[str, Any]] = {}
+
+    def add(self, trace: Trace) -> None:
+        self._globals |= trace.reads.globals
+        for place, _, _ in _without_new_hooks(trace.updates):
+            if place.key is CONTENTS:
+                self._paths[place.name + _ALL] = None
+            elif type(place.key) in (str, *FIELDS):
+                self._paths[place.name] = None
+            else:
+                self._paths[place.name.rpartition("[#")[0] + _ALL] = None
+
+    def read(self, roots: Roots) -> dict[str, Any]:
+        state: dict[str, Any] = {}
+        for path in self._paths:
+            # A value is restored whole, with all that is in it.
+            is_inside = any(_leads_to(x.removesuffix(_ALL), path) for x in self._paths if x != path)
+            if place := not is_inside and self._find(roots, path):
+                value = place.read()
+                if value is MISSING:
+                    state[path + _UNSET] = None
+                elif Withheld not in map(type, torch_internals.flatten(value)[0]):
+                    state[path] = value
+        return state
+
+    def restore(self, roots: Roots, state: Mapping[str, Any]) -> None:
+        writes = []
+        for key, value in state.items():
+            place = self._find(roots, key.removesuffix(_UNSET))
+            if place is None or (place.key is CONTENTS and not _fits(place, value)):
+                raise ShardwrightError(
+                    f"the checkpoint holds '{key}', which forward had written, and this model has "
+                    "no such place. Build the model as the run that saved it did."
+                )
+            writes.append((place, MISSING if key.endswith(_UNSET) else copy.deepcopy(value)))
+        for place, value in writes:
+            place.write(value)
+        self._paths |= dict.fromkeys(key.removesuffix(_UNSET) for key in state)
+
+    def _find(self, roots: Roots, path: str) -> Place | None:
+        """Walks along the path alone. Its last attribute or key need not exist."""
+        target = path.removesuffix(_ALL)
+        walk = Walk(lambda name, _: _leads_to(name, target), everything=True)
+        root = target[: target.find(">") + 1]
+        if root in self._globals:
+            walk.add_globals(root, self._globals[root])
+        walk.add([*roots, (root, sys.modules.get(root.strip("<>")))])
+        if path != target:
+            holders = [x for name, x in walk.objects.values() if name == target]
+            holders += [x.items for x in walk.tables.values() if x.name == target]
+            return Place(path, holders[0], CONTENTS) if holders else None
+        for place, _ in walk.places.values():
+            if place.name == path and place.key is not CONTENTS:
+                return place
+        for table in walk.tables.values():
+            pattern = r"\.(\w+)" if table.is_namespace else r"\[('[^']*'|\"[^\"]*\")]"
+            if last := re.fullmatch(re.escape(table.name) + pattern, path):
+                key = last[1] if table.is_namespace else ast.literal_eval(last[1])
+                return Place(path, table.holder, key)
+        return None
+
+
+def _leads_to(name: str, path: str) -> bool:
+    return path.startswith(name) and path[len(name) :][:1] in ("", ".", "[", "<")
+
+
+def _fits(place: Place, value: Any) -> bool:
+    """Whether the holder can take these as its contents."""
+    kind = type(place.holder)
+    if issubclass(kind, (dict, *SEQUENCES, *BUFFERS)):
+        now = place.read()
+        return type(now) is type(value) and getattr(now, "shape", 0) == getattr(value, "shape", 0)
+    return kind is ContextVar
+
+
+def _without_new_hooks(updates: list[Update]) -> list[Update]:
+    """A hook can't be saved. Without the flag that says it is there, forward adds it again."""
+    hooks = tuple(f".{table}" for table in torch_internals.FORWARD_HOOKS)
+    others = [x for x in updates if not x.place.name.rpartition("[#")[0].endswith(hooks)]
+    flags = {x.place.key for x in others if x.value is True}
+    if len(others) == len(updates) or len(flags) != 1:
+        return updates
+    return [x for x in others if x.value is not True]

@@ -144,6 +144,8 @@ def _for_training(config: Any, task: Task) -> Any:
     if task is SEQUENCE_CLASSIFIER and config.problem_type is None:  # or forward would set it
         is_regression = config.num_labels == 1
         config.problem_type = "regression" if is_regression else "single_label_classification"
+    if task is SEQUENCE_CLASSIFIER and _lookup(config, "pad_token_id") is None:
+        config.pad_token_id = 0  # a decoder needs one to find each row's last token
     switched_off = []
     for part in _parts(config):
         if hasattr(part, "use_cache"):
@@ -237,10 +239,7 @@ def _input_ids(model: Any, rows: int, seq: int | None) -> torch.Tensor:
 
 
 def _sequence_example(model: Any, rows: int, seq: int | None) -> Batch:
-    config, tokens = model.config, _input_ids(model, rows, seq)
-    if config.is_encoder_decoder:  # it classifies the state at the end token
-        tokens[:, -1] = config.eos_token_id
-    return {"input_ids": tokens, "labels": _class_labels(config, rows)}
+    return {"input_ids": _input_ids(model, rows, seq), "labels": _class_labels(model.config, rows)}
 
 
 def _token_example(model: Any, rows: int, seq: int | None) -> Batch:

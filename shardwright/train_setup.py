@@ -48,6 +48,9 @@ def prepare(request: Request, options: TrainOptions, cluster: Cluster) -> tuple[
     """It writes nothing in the run's folder unless it accepts the command."""
     out = options.out
     run_folder.check_out(out)
+    given = request.spec(cluster)
+    # A Job's file runs first, since it may tell torch which classes of its checkpoint are safe.
+    loaded = None if isinstance(given, HubSpec) else given.load(weights=False)
     if saved := _saved_run(out):
         request, options = _with_own_settings(request, options, saved)
     spec = request.spec(cluster)
@@ -55,7 +58,7 @@ def prepare(request: Request, options: TrainOptions, cluster: Cluster) -> tuple[
         _check_trainable(spec)
         if not saved:
             hf_files.announce_start(spec.name, spec.seed)
-    job = spec.load(weights=False)
+    job = loaded if loaded and spec == given else spec.load(weights=False)
     tokenizer, text, eval_text = _tokenizer_and_texts(spec, job, options)
     # This fetches the files once, before the ranks need them.
     model = outline(model_and_weights(spec, job)[0])

@@ -76,6 +76,7 @@ def test_a_ctc_models_loss_function_equals_its_own_loss(reduction):
             {**TEXT, "problem_type": "multi_label_classification"},
             "LlamaForSequenceClassification",
         ),
+        ("gpt2", {**SIZES, **IDS, "pad_token_id": None}, "GPT2ForSequenceClassification"),
         ("bert", TEXT, "BertForTokenClassification"),
         ("bert", TEXT, "BertForQuestionAnswering"),
         ("bert", TEXT, "BertForMultipleChoice"),

@@ -1,5 +1,6 @@
 """`train` on ranks that are already running, as under torchrun: resuming, stopping and export."""
 
+import argparse
 import contextlib
 import io
 import json
@@ -90,6 +91,8 @@ def run(ranks, tmp_path, monkeypatch):
             patch.setattr(messages, "warned", set())
             patch.setenv("TORCHELASTIC_RUN_ID", "test")
             patch.setenv("FAULT", fault)
+            with torch.serialization.safe_globals([argparse.Namespace]):
+                pass  # leaving it withdraws what an earlier Job vouched for, as a new process does
             return main(line.format(rank=torch.distributed.get_rank()).split()), err.getvalue()
 
     def on_ranks(line, size=2, fault=""):
@@ -297,6 +300,15 @@ def test_state_that_cannot_be_saved_is_refused_before_any_step_is_recorded(run):
         status, said = run(f"train job.py:{name} --steps 3 --mode data --out {name}", fault=fault)
         assert status == 2 and "couldn't be saved: the optimizer's state holds a pathlib" in said
         assert metrics(name, "loss") == []
+
+
+def test_a_job_can_vouch_for_the_classes_of_its_state(run):
+    vouching = OPAQUE.replace("pathlib.Path()", "argparse.Namespace()")
+    vouching += "import argparse\ntorch.serialization.add_safe_globals([argparse.Namespace])\n"
+    Path("job.py").write_text(JOB + vouching)
+    for steps in (1, 2):
+        succeeds(run(f"{LINE} --steps {steps}"))
+    assert saved_steps("run") == [1, 2]
 
 
 def test_nodes_that_dont_match_the_plan_or_share_no_folder_are_refused(ranks, tmp_path):

@@ -13,6 +13,7 @@ from torch.utils._foreach_utils import _foreach_supported_types as _clipping_typ
 from torch.utils._python_dispatch import TorchDispatchMode
 
 plain_functions = torch._C.DisableTorchFunctionSubclass
+plain_dispatch = torch._C._DisableTorchDispatch
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 

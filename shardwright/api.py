@@ -18,7 +18,6 @@ from executor import control, ranks
 from executor.feeding import Feeder
 from executor.grid import grid_for
 from executor.hardware import local_cluster
-from executor.joining import PATIENCE
 from executor.parallel import Parallel
 from executor.parameters import check_aliases, check_constants, check_weights, take_over
 from executor.runner import Runner
@@ -91,7 +90,7 @@ def parallelize(
     `compile` runs each rank's own ops through torch.compile.
     """
     device = ranks.start()
-    control.meet("parallelize", patience=PATIENCE)  # ranks may take long to build their models
+    control.meet("parallelize")
 
     def prepare() -> tuple[Options, _Captured, Plan | None, Startup]:
         checked = read_options(options)

@@ -21,6 +21,10 @@ _SIZED_FACTORIES = frozenset({"new_empty", "new_zeros", "new_ones", "new_full"})
 def run(call: Call) -> Any:
     """A tensor in the result is `Shards` too, unless it is a plain operand or is sparse."""
     op, name = call.op, call.name
+    if op.namespace == "c10d":  # its schema doesn't say what it writes, and it writes later
+        fix = "It acts as the whole tensor already, and gradients are summed: remove that call."
+        for x in (x for x in call.operands() if not x.sharding.is_replicated):
+            raise x.refusal(f"torch.distributed's {name.strip('_')}", fix)
     if op.namespace != "aten" or not call.operands():
         return _gathered(call)
     if op.is_view or torch.Tag.inplace_view in op.tags:

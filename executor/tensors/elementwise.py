@@ -32,7 +32,8 @@ def run_one(call: Call) -> Any:
     """NotImplemented if no operand's sharding will do for the result."""
     values = list(call.arguments.values())
     written = call.written()
-    if (leader := _leader(values, written)) is None:
+    leader = _leader(values, written)
+    if leader is None or not (leader.base_shape or leader.sharding.is_replicated):
         return NotImplemented
     arguments = {name: _local(x, leader, call.name) for name, x in call.arguments.items()}
     if not leader.sharding.is_replicated:
@@ -98,7 +99,8 @@ def _leader(values: Sequence[Any], written: Sequence[Any]) -> Shards | None:
     for x in written:
         if not isinstance(x, Shards) or x.sharding is not sharding or x.views:
             return None
-    # Other stages hold a scalar as an empty vector, for which dtypes promote by other rules.
+    # Other stages hold a scalar as an empty vector, for which dtypes promote by other rules, and
+    # which only a foreach op takes in a scalar's place.
     if not shape and not written and not sharding.is_replicated:
         return None
     for x in values:

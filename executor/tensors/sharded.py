@@ -103,8 +103,9 @@ class ShardedTensor(DTensor):
 
     def become(self, shards: Shards) -> Self:
         """Let go of this tensor's memory, and take that of `shards`."""
-        with torch_internals.plain_functions():
-            _PLAIN.data.__set__(self, type(self)(shards))
+        other = type(self)(shards)
+        with torch_internals.plain_functions(), torch_internals.plain_dispatch():
+            _PLAIN.data.__set__(self, other)
         self.shards = shards
         return self
 
@@ -135,6 +136,10 @@ class ShardedTensor(DTensor):
     def grad(self, value: torch.Tensor | None) -> None:
         with torch_internals.plain_functions():
             _PLAIN.grad.__set__(self, self._adopted(value))
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     # DTensor's interface
 

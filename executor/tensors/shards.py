@@ -73,7 +73,8 @@ class Shards:
         return base
 
     def meet(self, call: str) -> None:
-        facts = {CHANGED_DIFFERENTLY.format(self.name): self.history.digest}
+        state = self.history.digest, self.base_shape, self.local.dtype
+        facts = {CHANGED_DIFFERENTLY.format(self.name): state}
         control.meet(f"{call} of '{self.history.parameter}'", facts)
 
     def gather_base(self, call: str) -> torch.Tensor:

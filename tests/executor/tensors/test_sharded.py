@@ -56,7 +56,8 @@ def loss_scaling(model, step):
             scaler.step(optimizer)
             scaler.update()
             log.append(scaler.get_scale())
-    model.zero_grad()
+    for parameter in model.parameters():
+        del parameter.grad
     return log
 
 
@@ -220,6 +221,7 @@ def test_a_shard_never_passes_for_the_whole(ranks, options):
             (lambda: save(model.state_dict()), "safetensors"),
             (lambda: setattr(plain, "data", weight.data), "plain.copy_"),
             (lambda: weight.data.resize_(64, 16), "resize_"),
+            (lambda: dist.all_reduce(weight.data), "allreduce .* remove that call"),
         ]:
             with pytest.raises(ShardwrightError, match=message):
                 call()

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
 from costmodel.errors import first_line
+from executor import control
 from executor.checkpoint_files import Chunk, Piece
 
 
@@ -72,7 +73,7 @@ def write_chunks(folder: Path, pieces: Mapping[str, Piece]) -> dict[str, list[Ch
     """Rank 0 learns where all pieces went. If one rank can't write, all raise an OSError."""
     writer = _Writer(folder)
     try:
-        dcp.save({}, storage_writer=writer, planner=_Planner(pieces))
+        dcp.save({}, storage_writer=writer, planner=_Planner(pieces), process_group=control.group())
     except dcp.CheckpointException as failed:
         rank, (error, _) = min(failed.failures.items())
         cause = getattr(error, "strerror", None) or first_line(error)

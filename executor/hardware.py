@@ -10,26 +10,20 @@ from costmodel.cluster import Cluster
 from costmodel.errors import ShardwrightError
 from costmodel.presets import PRESETS, Preset
 from executor.gpu_names import gpu_preset
+from executor.joining import uses_gpus
 
 CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def local_cluster(devices: int | None = None) -> Cluster:
     """The ranks of the running job, or else `devices`, or every GPU, or one CPU rank."""
-    gpus = _usable_gpus()
+    gpus = torch.cuda.device_count() if uses_gpus() else 0
     nodes, devices_per_node = _job_shape(gpus) or (1, _device_count(devices, gpus))
     if gpus:
         preset = _gpu_preset(min(gpus, devices_per_node))
     else:
         preset = PRESETS["cpu"].with_device("cpu", _host_memory_bytes() // devices_per_node)
     return preset.cluster(nodes, devices_per_node)
-
-
-def _usable_gpus() -> int:
-    # A group that the user started with gloo alone runs on the CPU, whatever else is there.
-    if dist.is_initialized() and dist.get_backend() == "gloo":
-        return 0
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def _job_shape(gpus: int) -> tuple[int, int] | None:

@@ -23,6 +23,12 @@ PATIENCE = timedelta(minutes=30)  # rank 0 may be searching
 _GET_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 
 
+def uses_gpus() -> bool:
+    """A group that the user started with gloo alone runs on the CPU, whatever else is there."""
+    has_nccl = not dist.is_initialized() or "nccl" in dist.get_backend_config()
+    return has_nccl and torch.cuda.is_available()
+
+
 def local_gpu(rank: int) -> int:
     local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", rank))
     return int(local_rank) % torch.cuda.device_count()
@@ -43,7 +49,7 @@ def start_group() -> None:
     if size == int(environment.get("LOCAL_WORLD_SIZE", "1")):
         environment.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
         environment.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK_INTERFACE)
-    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    backend = "nccl" if uses_gpus() else "gloo"
     if backend == "nccl":
         torch.cuda.set_device(local_gpu(rank))
     store = dist.HashStore() if size == 1 else _fresh_store(rank, size, backend)

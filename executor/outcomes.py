@@ -58,8 +58,15 @@ def raised(error: BaseException, rank: int) -> End:
         kind, message = BAD_INPUT if isinstance(error, ShardwrightError) else FAILED, str(error)
     else:
         kind, message = CRASHED, f"rank {rank} failed: {describe_exception(error)}"
-    kind = ECHO if isinstance(error, RankMissing) or _LOST_PEER.search(message) else kind
+    kind = ECHO if misses_a_rank(error) or _LOST_PEER.search(message) else kind
     return End(kind, message, time.time_ns(), "".join(traceback.format_exception(error)))
+
+
+def misses_a_rank(error: BaseException | None) -> bool:
+    """Also where the error has been worded again on its way up."""
+    return error is not None and (
+        isinstance(error, RankMissing) or misses_a_rank(error.__context__)
+    )
 
 
 def exited(status: int, rank: int) -> End:

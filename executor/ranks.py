@@ -12,7 +12,7 @@ from torch.distributed.distributed_c10d import _get_default_store
 
 from executor import control
 from executor.heap import keep_freed_memory
-from executor.joining import PATIENCE, choose_interface, local_gpu, start_group
+from executor.joining import PATIENCE, choose_interface, local_gpu, start_group, uses_gpus
 
 Result = TypeVar("Result")
 
@@ -27,10 +27,10 @@ def start() -> torch.device:
     if not dist.is_initialized():
         start_group()
         _prefix = "shardwright"
-    elif dist.get_backend() == "nccl":  # the control group is then the first to use gloo
+    elif "gloo" not in dist.get_backend_config():  # the control group is the first to use it
         choose_interface(dist.PrefixStore(_prefix, store()), rank(), size())
     control.group()
-    if "nccl" not in dist.get_backend() or not torch.cuda.is_available():
+    if not uses_gpus():
         keep_freed_memory()
         return torch.device("cpu")
     torch.cuda.set_device(local_gpu(dist.get_rank()))

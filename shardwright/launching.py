@@ -76,9 +76,9 @@ def _as_given_rank(work: Callable[[], Result], options: LaunchOptions) -> Result
     ranks.start()
     try:
         return commands.as_rank(work, frozenset())
-    except (ShardwrightError, RunFailed):
-        raise
     except Exception as error:
+        if isinstance(error, ShardwrightError | RunFailed) and not outcomes.misses_a_rank(error):
+            raise
         raise RunFailed(outcomes.raised(error, ranks.rank()).message) from error
 
 

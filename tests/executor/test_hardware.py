@@ -41,7 +41,7 @@ def install_gpus(monkeypatch):
 def join_group(monkeypatch):
     def join(backend, ranks):
         monkeypatch.setattr(dist, "is_initialized", lambda: True)
-        monkeypatch.setattr(dist, "get_backend", lambda: backend)
+        monkeypatch.setattr(dist, "get_backend_config", lambda: f"cuda:{backend}")
         monkeypatch.setattr(dist, "get_world_size", lambda: ranks)
 
     return join

@@ -22,6 +22,7 @@ import os, signal, subprocess, time
 from pathlib import Path
 import torch, torch.distributed as dist
 from costmodel.errors import ShardwrightError
+from executor import control
 
 def listening(pid):
     links = {os.path.realpath(fd).rpartition("/")[2] for fd in Path(f"/proc/{pid}/fd").iterdir()}
@@ -48,7 +49,12 @@ def die(folder, how):
         if how == "refuse":
             raise ShardwrightError("fix your batch")
         os._exit(3) if how == "exit" else os.kill(os.getpid(), signal.SIGKILL)
-    dist.all_reduce(torch.ones(1))
+    if how != "kill":
+        dist.all_reduce(torch.ones(1))
+    try:
+        control.meet("a save")
+    except ShardwrightError as error:  # it is no bad input, however it is worded
+        raise ShardwrightError(f"can't save: {error}") from None
 
 def hang(folder):
     announce(folder)

@@ -1,14 +1,14 @@
 """One op as one rank calls it: directly where it can, and else with what the op needs around it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from costmodel.errors import ShardwrightError, first_line
-from costmodel.layout import REPLICATE, axes_with, local_shape
+from costmodel.layout import REPLICATE, Shape, axes_with, local_shape
 from executor import randomness
 from executor.collectives import all_reduce, differentiable, keep_on_first
 from executor.faults import Faults, stand_ins
@@ -21,10 +21,13 @@ from planner.adapt import planned_strategy
 from planner.graph import Op, Value, map_leaves, result_tensors
 from planner.kinds import ROWS
 from planner.plan import Program
-from planner.rules import factors_of, needs_whole_gradient
+from planner.routing import routed_axes
+from planner.rules import factors_of, needs_whole_gradient, rebind
+from planner.rules.factors import Factors
 from planner.rules.rule import Local
 from planner.schedule import Schedule
 from planner.strategies import Strategy
+from planner.symbolic import PerShape, tape_of
 
 KERNEL_ERRORS = (RuntimeError, TypeError, ValueError, IndexError)
 
@@ -57,40 +60,85 @@ class Direct(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class Call:
-    def __init__(
-        self, op: Op, program: Program, schedule: Schedule, grid: Grid, by_rows: bool
-    ) -> None:
-        self.op, self._grid, self._by_rows, self._devices = op, grid.of(op), by_rows, grid
-        strategy = planned_strategy(op, program.by_name[op.name], grid.shape)
-        assert strategy is not None, "adapt returns only programs whose strategies the rules have"
+class Kernel:
+    """The part of a call that depends on sizes. Equal ops with one strategy share it."""
+
+    def __init__(self, op: Op, factors: Factors, strategy: Strategy, grid: Grid) -> None:
+        rebind(op, factors)
         self.shapes = [
             local_shape(value.shape, layout, grid.shape, grid.coordinates)
             for value, layout in zip(op.outputs, strategy.outputs, strict=True)
         ]
         positions = iter(range(len(op.inputs)))
-        args = map_leaves(lambda _: self._grid.device, dict(op.args), torch.device)
+        args = map_leaves(lambda _: grid.device, dict(op.args), torch.device)
         self._args = map_leaves(lambda _: Operand(next(positions)), args, Value)
-        self._rule, self._site = factors_of(op).rule, RankSite(op, strategy, self._grid)
+        self.rule, self._site = factors_of(op).rule, RankSite(op, strategy, grid)
+        self.split_axes = strategy.axes_splitting(factors.splittable)
+        self.local = self.rule.local if self.split_axes else None
+        self.direct = _direct(op, self._args, self.local, _Probe(op, strategy, grid))
+        whole = needs_whole_gradient(op)
+        self.copies = axes_with(strategy.outputs[0], REPLICATE, grid.shape) if whole else ()
+        inside = [factors.named(exchange.over) for exchange in self.rule.exchanges]
+        self.groups = [*map(strategy.axes_splitting, inside), routed_axes(strategy), self.copies]
+
+    def __call__(self, inputs: list[torch.Tensor], micro_batch: int) -> Any:
+        def filled(args: Any) -> Any:
+            return map_leaves(lambda operand: inputs[operand.position], args, Operand)
+
+        if direct := self.direct:
+            return direct.target(*filled(direct.args), **filled(direct.kwargs))
+        args = filled(self._args)
+        if self._site.op.kind == ROWS:
+            args["index"] = micro_batch
+        return self.local(self._site, args) if self.local else self._site.call(args)
+
+
+class Call:
+    """`kernels` holds those of the program's other calls."""
+
+    def __init__(
+        self,
+        op: Op,
+        program: Program,
+        schedule: Schedule,
+        grid: Grid,
+        by_rows: bool,
+        kernels: dict[Hashable, PerShape[Kernel]],
+    ) -> None:
+        self.op, self._grid, self._by_rows, self._devices = op, grid.of(op), by_rows, grid
+        planned = program.by_name[op.name]
+        key = op.signature, factors_of(op), *[end.layout for end in planned.ends]
+        if key not in kernels:
+            strategy = planned_strategy(op, planned, grid.shape)
+            assert strategy, "adapt returns only programs whose strategies the rules have"
+            kernels[key] = PerShape(Kernel, op, factors_of(op), strategy, self._grid)
+            for axes in filter(None, kernels[key].get().groups):  # all ranks make them in one order
+                grid.group(axes)
+        self._kernel = kernels[key]
+        kernel = self._kernel.get()
+        self._shard, self._copies = grid.index(kernel.split_axes), kernel.copies
         # Only weights stay on the host. All else that an op there takes or makes is copied.
         graph = schedule.graph
         self._copies_in = op.on_host or any(graph.producer[x].on_host for x in op.inputs)
         self._homes = [(self._grid if x in graph.weights else grid).device for x in op.outputs]
-        split_axes = strategy.axes_splitting(factors_of(op).splittable)
-        self._local = self._rule.local if split_axes else None
-        self._shard = grid.index(split_axes)
         forgets = op in schedule.dropped or op in schedule.needs
         self.forgetful = Forgetful(op, schedule) if forgets else None
-        whole = needs_whole_gradient(op)
-        self._copies = axes_with(strategy.outputs[0], REPLICATE, grid.shape) if whole else ()
-        self._direct = _direct(op, self._args, self._local, _Probe(op, strategy, self._grid))
+        is_special = op.is_random or op.own_backward or kernel.rule.indices or op.kind == ROWS
+        is_plain = not (is_special or self._copies_in or self._copies or self._takes_sizes(kernel))
+        # The bare call, if the op needs nothing around it.
+        self.direct = kernel.direct if is_plain else None
+
+    def _takes_sizes(self, kernel: Kernel) -> bool:
+        """Whether its arguments may differ between the batch shapes that its program serves."""
+        if self._kernel.fixed:
+            return False
+        numbers = map_leaves(lambda _: None, dict(self.op.args), Value)
+        return bool(kernel.local or tape_of(numbers))
 
     @property
-    def direct(self) -> Direct | None:
-        """The bare call, if the op needs nothing around it."""
-        op = self.op
-        is_special = op.is_random or op.own_backward or self._rule.indices or op.kind == ROWS
-        return None if is_special or self._copies_in or self._copies else self._direct
+    def shapes(self) -> list[Shape]:
+        """Of this rank's results."""
+        return self._kernel.get().shapes
 
     def outputs(self, run: Run, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         if not self._copies:
@@ -112,11 +160,11 @@ class Call:
         return stand_ins(self.op.outputs, self.shapes, tracked, self._grid.device)
 
     def _compute(self, run: Run, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        op = self.op
+        op, kernel = self.op, self._kernel.get()
         if self._copies_in:
             inputs = [tensor.to(self._grid.device) for tensor in inputs]
         # A bad index may be on one rank only. All go on with a good one, and then all raise.
-        for position, low, high, ignored in self._rule.indices:
+        for position, low, high, ignored in kernel.rule.indices:
             indices = inputs[position]
             wide = indices.long()
             bad = (wide < low) | (wide >= high)
@@ -132,10 +180,10 @@ class Call:
         if op.own_backward:  # a user's kernel may not expect the expanded zeros of a Partial
             inputs = [x.contiguous() if 0 in x.stride() else x for x in inputs]
         try:
-            outputs = result_tensors(self._call(run, inputs))
+            outputs = result_tensors(kernel(inputs, run.micro.index))
         except KERNEL_ERRORS as error:
             # Other ranks may be waiting inside it.
-            if self._local and (self._rule.exchanges or self._rule.routes):
+            if kernel.local and (kernel.rule.exchanges or kernel.rule.routes):
                 Faults.raise_if_fatal(error)
                 raise ShardwrightError(f"{op} failed: {first_line(error)}") from error
             outputs = self.failed(run, error, inputs)
@@ -145,17 +193,6 @@ class Call:
                 "Its results' shapes must follow from its arguments', as its rule, if any, says."
             )
         return list(map(torch.Tensor.to, outputs, self._homes)) if op.on_host else outputs
-
-    def _call(self, run: Run, inputs: list[torch.Tensor]) -> Any:
-        def filled(args: Any) -> Any:
-            return map_leaves(lambda operand: inputs[operand.position], args, Operand)
-
-        if direct := self._direct:
-            return direct.target(*filled(direct.args), **filled(direct.kwargs))
-        args = filled(self._args)
-        if self.op.kind == ROWS:
-            args["index"] = run.micro.index
-        return self._local(self._site, args) if self._local else self._site.call(args)
 
 
 class _Reached(Exception):

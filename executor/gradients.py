@@ -17,6 +17,7 @@ from planner.buckets import has_own_gradient
 from planner.graph import Graph, Op
 from planner.plan import Bucket, Program
 from planner.pricing import lookups
+from planner.symbolic import concrete
 
 
 class Collected:
@@ -92,7 +93,8 @@ class Collected:
             layout = program.by_name[op.name].outputs[0].layout
             axes = axes_with(layout, REPLICATE, grid.shape)
             if axes and graph.has_sparse_gradient(op):
-                rows = min(lookups(graph, op), local_shape(op.output.shape, layout, grid.shape)[0])
+                held = local_shape(op.output.shape, layout, grid.shape)[0]
+                rows = min(concrete(lookups(graph, op)), held)
                 gradients[op] = gather_rows(gradients[op], rows, grid.of(op).group(axes))
             else:
                 assert not axes, f"a gradient reached {op.name}, for which the plan has no sum"

@@ -3,12 +3,12 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 
 from costmodel.layout import Layout
-from executor.calls import KERNEL_ERRORS, Call, Run
+from executor.calls import KERNEL_ERRORS, Call, Kernel, Run
 from executor.compiling import Statement, Stretch
 from executor.convoys import Convoy
 from executor.grid import Grid
@@ -20,6 +20,7 @@ from planner.plan import Program
 from planner.prefetch import Prefetch
 from planner.recipes import Held
 from planner.schedule import Schedule, Way, carried, running_order
+from planner.symbolic import PerShape
 from planner.windows import windows
 
 Fetch = Callable[[Op, Layout], torch.Tensor]  # this rank's part of a parameter, buffer or input
@@ -65,7 +66,8 @@ class _Writer:
         self._held, self._errors = map(self._source.constant, (Held, KERNEL_ERRORS))
         self._names: dict[Way, str] = {}
         self._with_recipe: set[str] = set()
-        self._mover = functools.cache(self._new_mover)
+        self._mover, self._shared = functools.cache(self._new_mover), functools.cache(PerShape)
+        self._kernels: dict[Hashable, PerShape[Kernel]] = {}
         self._stretch: list[Statement] = []  # direct calls that wait to be compiled together
         self._made: set[str] = set()  # by them
         self._freed: dict[str, None] = {}  # since the first of them
@@ -99,11 +101,13 @@ class _Writer:
         names = [self._name(x if x in self._schedule.paths else carried(x)) for x in uses]
         inputs, outputs = list(map(self._tensor, names)), list(map(self._name, op.outputs))
         if op.target:
-            call = Call(op, self._program, self._schedule, self._grid, op in self._by_rows)
+            by_rows = op in self._by_rows
+            call = Call(op, self._program, self._schedule, self._grid, by_rows, self._kernels)
             self._call(Statement(call, inputs, outputs), names)
         elif op.outputs:
-            layout = self._program.by_name[op.name].outputs[0].layout
-            self._source.lines.append(f"{outputs[0]} = fetch({constant(op)}, {constant(layout)})")
+            layout = self._shared(tuple, self._program.by_name[op.name].outputs[0].layout)
+            text = f"{constant(layout)}.get()" if layout.fixed is None else constant(layout.fixed)
+            self._source.lines.append(f"{outputs[0]} = fetch({constant(op)}, {text})")
         else:
             detach = ".detach()" * (op.kind not in (LOSS, SEND))
             self._line(f"run.sinks[{constant(op)}] = {inputs[0]}{detach}")
@@ -161,7 +165,8 @@ class _Writer:
         made = self._program.by_name[producer.name].outputs[producer.outputs.index(value)]
         start = made.layout if isinstance(way, Value) else made.shared_layout
         step, convoy = self._prefetch.background.get(way), self._prefetch.convoy.get(way, 0)
-        return Mover(way, start, self._schedule, self._grid, step, self._convoys.get(convoy))
+        convoys = self._convoys.get(convoy)
+        return Mover(way, start, self._schedule, self._grid, step, convoys, self._shared)
 
     def _line(self, text: str) -> None:
         self._end_stretch()

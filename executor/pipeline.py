@@ -20,11 +20,12 @@ from executor.passes import Passes, Results
 from executor.schedules import Buffers, run_schedule
 from executor.sharing import Sharing
 from executor.ways import MicroBatches
-from planner.graph import Graph, Op, Use
+from planner.graph import Graph, Op, Use, Value
 from planner.kinds import RECEIVE, SEND
 from planner.placement import place
 from planner.plan import Plan, Program
 from planner.stages import stage_part
+from planner.symbolic import PerShape
 
 _PATIENCE = timedelta(seconds=60)  # for the other ranks of a stage to meet the same error
 _steps = itertools.count()
@@ -45,7 +46,7 @@ class Pipeline:
         placement = place(graph, grid.stages, {op.name: op.stages for op in plan.program.ops})
         self._graph, self.grid = graph, grid
         self._sharing = Sharing(graph, program, placement, grid, homes)
-        part, own = stage_part(plan, graph, program, grid.stage)
+        part, own = stage_part(plan, graph, program, grid.stage, priced=False)
         self.lowered = Lowered(part, own, grid, compiles, whole=graph)
         received, sent = part.of_kind(RECEIVE), part.of_kind(SEND)
         self.incoming, self.outgoing = self._message(received), self._message(sent)
@@ -56,13 +57,9 @@ class Pipeline:
         self.incoming_gradients = self._message(returning, may_lack)
         self.outgoing_gradients = self._message(returned, may_lack)
 
-    def _message(self, ops: Iterable[Op], may_lack: bool = False) -> Message:
-        grid, kinds = self.grid, {}
-        for op in ops:
-            (value,), layout = op.inputs + op.outputs, self.lowered.layout_at(op)
-            shape = local_shape(value.shape, layout, grid.shape, grid.coordinates)
-            kinds[op.key] = Kind(shape, value.dtype)
-        return Message(kinds, grid.device, may_lack)
+    def _message(self, ops: Iterable[Op], may_lack: bool = False) -> PerShape[Message]:
+        held = {op.key: (*op.inputs, *op.outputs, self.lowered.layout_at(op)) for op in ops}
+        return PerShape(_message, held, self.grid, may_lack)
 
     def run(self, source: Fetch, seed: int, step: int) -> Results:
         passes = Passes(self.lowered, self.grid, seed, step, Faults(self._graph))
@@ -83,6 +80,14 @@ class Pipeline:
         return passes.results(tally[: len(own)])._replace(sinks=sinks)
 
 
+def _message(held: Mapping[int, tuple[Value, Layout]], grid: Grid, may_lack: bool) -> Message:
+    kinds = {
+        key: Kind(local_shape(value.shape, layout, grid.shape, grid.coordinates), value.dtype)
+        for key, (value, layout) in held.items()
+    }
+    return Message(kinds, grid.device, may_lack)
+
+
 class _Work:
     """A stage that has met an error sends zeros from then on, so that all ranks get to raise it."""
 
@@ -91,6 +96,9 @@ class _Work:
     ) -> None:
         self._pipeline, self._passes, self._source = pipeline, passes, source
         self._borrowed, self._trains = borrowed, torch.is_grad_enabled()
+        self._incoming, self._outgoing = pipeline.incoming.get(), pipeline.outgoing.get()
+        self._incoming_gradients = pipeline.incoming_gradients.get()
+        self._outgoing_gradients = pipeline.outgoing_gradients.get()
         self._number, self.is_broken = next(_steps), False
         self._in_flight: dict[int, MicroBatches] = {}
         # The gradients of the backward that is running: those it has got, and those it gives.
@@ -98,17 +106,16 @@ class _Work:
         self._returned: Tensors = {}
 
     def forward_buffers(self) -> Buffers:
-        return self._pipeline.incoming.buffers()
+        return self._incoming.buffers()
 
     def backward_buffers(self) -> Buffers:
-        return self._pipeline.incoming_gradients.buffers()
+        return self._incoming_gradients.buffers()
 
     def forward(self, index: int, received: Buffers) -> Buffers:
-        pipeline = self._pipeline
-        return self._pass(self._forward, index, received, pipeline.incoming, pipeline.outgoing)
+        return self._pass(self._forward, index, received, self._incoming, self._outgoing)
 
     def backward(self, index: int, received: Buffers) -> Buffers:
-        messages = self._pipeline.incoming_gradients, self._pipeline.outgoing_gradients
+        messages = self._incoming_gradients, self._outgoing_gradients
         return self._pass(self._backward, index, received, *messages)
 
     def _pass(
@@ -140,7 +147,7 @@ class _Work:
 
     def _forward(self, index: int, received: Tensors) -> Tensors:
         """Autograd holds empty tensors at both ends, and so keeps no message alive by itself."""
-        pipeline, sinks, sent = self._pipeline, self._passes.sinks, {}
+        sinks, sent = self._passes.sinks, {}
         leaf = torch.empty(0, requires_grad=True)
 
         def source(op: Op, layout: Layout) -> torch.Tensor:
@@ -148,7 +155,7 @@ class _Work:
                 return self._borrowed[op].detach()
             if op.kind != RECEIVE:
                 return self._source(op, layout)
-            if op.key not in pipeline.outgoing_gradients.kinds:
+            if op.key not in self._outgoing_gradients.kinds:
                 return received.pop(op.key)
             give_back = functools.partial(self._give_back, op.key)
             return differentiable(lambda _: received.pop(op.key), give_back)(leaf)
@@ -157,7 +164,7 @@ class _Work:
         micro.leaves.append(leaf)
         for op in [op for op in sinks if op.kind == SEND]:
             sent[op.key] = tensor = sinks.pop(op)
-            if op.key in pipeline.incoming_gradients.kinds and tensor.requires_grad:
+            if op.key in self._incoming_gradients.kinds and tensor.requires_grad:
                 take = functools.partial(self._take, op.key)
                 root = differentiable(lambda x: x.new_empty(0), take)(tensor)
                 micro.seeds.append((root, torch.empty_like(root)))

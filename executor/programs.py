@@ -1,7 +1,7 @@
 """The plan, adapted and lowered for each graph that a run meets."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 from costmodel.layout import Axes
 from executor.grid import Grid, Stages
@@ -10,10 +10,10 @@ from executor.passes import Results, run_passes
 from planner.adapt import adapt, as_planned
 from planner.graph import Graph
 from planner.plan import Plan, Program
+from planner.recent import MOST_ITEMS, Recent
+from planner.symbolic import concrete
 
 Work = Callable[[Fetch, int, int], Results]  # it takes the seed and the step's number too
-
-_MOST_PROGRAMS = 64  # for batches of different shapes
 
 
 @dataclasses.dataclass
@@ -23,19 +23,19 @@ class Programs:
     homes: Mapping[str, Stages]
     batch_axes: Axes
     compiles: bool
-    _works: dict[Graph, Work] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._works: Recent[Hashable, Work] = Recent(MOST_ITEMS) if self.compiles else Recent()
 
     def work_for(self, whole: Graph, split: frozenset[int]) -> Work:
         """`split` has the inputs of which each rank passes only its own rows."""
-        work = self._works.pop(whole, None)
+        key = whole, split, self.compiles and concrete(whole.input_shapes)  # compiled for one shape
+        work = self._works.items.get(key)
         if work is None:
-            graph = as_planned(self.plan, whole)
-            program = adapt(self.plan, graph, self.batch_axes, split)
+            graph = as_planned(self.plan, whole.concrete() if self.compiles else whole)
+            program = adapt(self.plan, graph, self.batch_axes, split, priced=False)
             work = work_of(self.plan, graph, program, self.grid, self.homes, self.compiles)
-        if len(self._works) == _MOST_PROGRAMS:
-            del self._works[next(iter(self._works))]  # the least recently used
-        self._works[whole] = work
-        return work
+        return self._works.use(key, work, len(whole.ops))
 
 
 def work_of(

@@ -17,6 +17,7 @@ from planner.graph import Graph, Op
 from planner.placement import StagesOf
 from planner.plan import Program
 from planner.pricing import lookups
+from planner.symbolic import concrete
 
 
 class _Tie(NamedTuple):
@@ -81,7 +82,7 @@ class Sharing:
                 continue
             total = gradients.pop(op) if op in gradients else self._zeros(op)
             if self._graph.has_sparse_gradient(op):
-                rows = min(lookups(self._graph, op), tie.kind.shape[0])
+                rows = min(concrete(lookups(self._graph, op)), tie.kind.shape[0])
                 total = gather_rows(total, rows, grid.across(tie.stages))
             else:
                 total = total.to_dense()
@@ -94,7 +95,7 @@ class Sharing:
         grid = self._grid
         found: dict[Op, torch.Tensor] = {}
         for stage, ops in self._sinks.items():
-            values = (op.inputs[0] for op in ops)
+            values = concrete([op.inputs[0] for op in ops])
             message = Message(dict(enumerate(Kind(x.shape, x.dtype) for x in values)), grid.device)
             parts = message.packed({at: sinks[op] for at, op in enumerate(ops) if op in sinks})
             everything = broadcast(torch.cat(parts), stage, grid.all_stages, grid)

@@ -12,16 +12,19 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from costmodel.layout import Layout
+from costmodel.layout import Layout, Shape
+from costmodel.redistribution import Step
 from executor.collectives import Move, Transform, differentiable
 from executor.convoys import Convoy, Seat
 from executor.grid import Grid
 from planner.plan import ACCUMULATED
 from planner.recipes import Held, Recipe
 from planner.schedule import Schedule, Way, carried
+from planner.symbolic import PerShape
 
 Tensor = Held[torch.Tensor]
 Finish = Callable[[], torch.Tensor]
+Shared = Callable[..., PerShape[Any]]  # makes one PerShape for all equal arguments
 
 
 @dataclass
@@ -72,55 +75,45 @@ class Mover:
         grid: Grid,
         background: int | None = None,
         convoys: tuple[Convoy, Convoy] | None = None,
+        shared: Shared = PerShape,
     ) -> None:
         value, steps = carried(way), schedule.paths[way]
-        layouts = [start, *(step.layout for step in steps)]
-        moves = [
-            Move(step.kind, step.axes, value.shape, before, step.layout, grid)
-            for before, step in zip(layouts, steps, strict=False)
-        ]
-        there: list[Hop] = list(moves)
-        back: list[Hop] = [move.transposed() for move in reversed(moves)]
-        if convoys:  # the way has one step
-            there, back = [Seat(moves[0], convoys[0])], [Seat(moves[0].transposed(), convoys[1])]
-        transposes = [
-            _Widened(move) if step.widens else move
-            for move, step in zip(back, reversed(steps), strict=True)
-        ]
-        self._there = _Chain(there, background or 0)
-        self._back = _Chain(transposes, len(moves) - 1 - (background or 0))
+        self._chains = shared(_chains, value.shape, start, steps, grid, background or 0, convoys)
         self._once, self._repeated = schedule.moves_once(way), way in schedule.repeated
         self._accumulates = schedule.hold(way) == ACCUMULATED
         if background is not None:
             grid.group(steps[background].axes, background=True)
 
     def __call__(self, held: Tensor, micro: MicroBatches) -> Tensor:
+        forward, backward = self._chains.get()
+
         def there(tensor: torch.Tensor) -> torch.Tensor:
-            return self._kept(micro, functools.partial(self._there, tensor))
+            return self._kept(micro, functools.partial(forward, tensor))
 
         def back(gradient: torch.Tensor) -> torch.Tensor | None:
             total = self._summed(micro, gradient)
-            return None if total is None else self._back(total)
+            return None if total is None else backward(total)
 
-        recipe = Recipe(self._there, [recipe_for(held)]) if self._repeated else None
+        recipe = Recipe(forward, [recipe_for(held)]) if self._repeated else None
         return Held(differentiable(there, back)(held.item), recipe)
 
     def depart(self, held: Tensor, micro: MicroBatches) -> "Departure":
+        forward, backward = self._chains.get()
         going: list[Finish] = []
         returning: list[Finish] = []
 
         def set_out(tensor: torch.Tensor) -> torch.Tensor:
             if self not in micro.weights:
-                going.append(self._there.start(tensor))
+                going.append(forward.start(tensor))
             return tensor.new_empty(0)
 
         def send_back(gradient: torch.Tensor) -> None:
             if (total := self._summed(micro, gradient)) is not None:
-                returning.append(self._back.start(total))
+                returning.append(backward.start(total))
 
         recipe = None
         if self._repeated:
-            micro.regathers[self] = Recipe(self._there.start, [recipe_for(held)])
+            micro.regathers[self] = Recipe(forward.start, [recipe_for(held)])
             recipe = Recipe(operator.call, [micro.regathers[self]])
         ticket = _Node.apply(held.item, set_out, lambda: returning.pop()() if returning else None)
         arrive = differentiable(lambda _: self._kept(micro, lambda: going.pop()()), send_back)
@@ -210,6 +203,31 @@ class _Chain:
         moves, at = self.moves, self.background
         finish = moves[at].start(_apply(moves[:at], tensor))
         return lambda: _apply(moves[at + 1 :], finish())
+
+
+def _chains(
+    shape: Shape,
+    start: Layout,
+    steps: Sequence[Step],
+    grid: Grid,
+    background: int,
+    convoys: tuple[Convoy, Convoy] | None,
+) -> tuple[_Chain, _Chain]:
+    """The steps for a tensor of this shape, and their transposes for its gradient."""
+    layouts = [start, *(step.layout for step in steps)]
+    moves = [
+        Move(step.kind, step.axes, shape, before, step.layout, grid)
+        for before, step in zip(layouts, steps, strict=False)
+    ]
+    there: list[Hop] = list(moves)
+    back: list[Hop] = [move.transposed() for move in reversed(moves)]
+    if convoys:  # the way has one step
+        there, back = [Seat(moves[0], convoys[0])], [Seat(moves[0].transposed(), convoys[1])]
+    transposes = [
+        _Widened(move) if step.widens else move
+        for move, step in zip(back, reversed(steps), strict=True)
+    ]
+    return _Chain(there, background), _Chain(transposes, len(moves) - 1 - background)
 
 
 def _apply(moves: Sequence[Transform], tensor: torch.Tensor) -> torch.Tensor:

@@ -109,7 +109,12 @@ def as_planned(plan: Plan, graph: Graph) -> Graph:
 
 
 def adapt(
-    plan: Plan, graph: Graph, row_axes: Axes = (), split_inputs: Collection[int] = ()
+    plan: Plan,
+    graph: Graph,
+    row_axes: Axes = (),
+    split_inputs: Collection[int] = (),
+    *,
+    priced: bool = True,
 ) -> Program:
     """The program for `graph`. The `split_inputs` arrive with their rows split on `row_axes`."""
     program, mesh = plan.program, Mesh(plan.pipeline.stage_cluster, plan.program.mesh)
@@ -119,7 +124,7 @@ def adapt(
         for op in graph.of_kind(kinds.INPUT)
         if op.key in split_inputs
     }
-    same_graph = (program.graph, program.micro_batches) == (graph.fingerprint, graph.micro_batches)
+    same_graph = _is_planned(program, graph)
     if same_graph:
         stored = {
             op: planned_strategy(op, program.by_name[op.name], mesh.shape) for op in graph.ops
@@ -129,7 +134,7 @@ def adapt(
         ):
             return program
 
-    setting, assignment = Setting(graph, plan.optimizer, plan.alltoall), Assignment(mesh)
+    setting, assignment = Setting(graph, plan.optimizer, plan.alltoall, priced), Assignment(mesh)
     on_batch = batch_axes(program)
     for op in graph.ops:
         planned = program.by_name.get(op.name)
@@ -141,6 +146,13 @@ def adapt(
             assignment.shared[value] = _shared_layout(setting, assignment, program, value)
     _copy_savings(graph, program, assignment)
     return assemble(setting, assignment, program.peaks if same_graph else None)
+
+
+def _is_planned(program: Program, graph: Graph) -> bool:
+    # A fingerprint is no guard on symbolic sizes, so the inputs' are compared too.
+    shapes = tuple(op.outputs[0].shape for op in program.ops if op.kind == kinds.INPUT)
+    planned = shapes, program.graph, program.micro_batches
+    return planned == (graph.input_shapes, graph.fingerprint, graph.micro_batches)
 
 
 def _copy_savings(graph: Graph, program: Program, assignment: Assignment) -> None:
@@ -179,7 +191,7 @@ def _equal_placements(first: Sequence[Layout], second: Sequence[Layout]) -> int:
 def _closest(
     setting: Setting, assignment: Assignment, op: Op, planned: PlannedOp | None, on_batch: Axes
 ) -> Strategy:
-    mesh, batch = assignment.mesh, setting.parts.batch[op]
+    mesh, batch = assignment.mesh, tuple(setting.parts.batch[op])
     same_shapes = planned and [x.shape for x in op.outputs] == [x.shape for x in planned.outputs]
     stored = planned_strategy(op, planned, mesh.shape) if planned and same_shapes else None
     if stored and movable(setting, assignment, op, [stored]):
@@ -222,7 +234,7 @@ def _shared_layout(
     graph = setting.graph
     op, wanted = graph.producer[value], assignment.wanted(graph, value)
     index, planned = op.outputs.index(value), program.by_name.get(op.name)
-    if len(set(wanted)) == 1:
+    if all(layout == wanted[0] for layout in wanted):
         return wanted[0]
     if planned and index < len(planned.outputs) and planned.outputs[index].steps:
         layout = planned.outputs[index].shared_layout

@@ -2,24 +2,27 @@
 
 import functools
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import TypeVar
 
 from costmodel.collectives import collective_rate
-from costmodel.layout import Layout
+from costmodel.layout import Layout, local_elements, replicated
 from costmodel.memory import Memory
 from costmodel.mesh import Mesh
 from costmodel.redistribution import BACKWARD, Step
+from costmodel.routes import Cargo, routes
 from planner.buckets import reductions
 from planner.graph import Graph, Op, Use, Value
 from planner.plan import Peaks, PlannedInput, PlannedOp, PlannedOutput, Program, SameEnd
-from planner.prefetch import Prefetch, overlaps
-from planner.pricing import price
+from planner.prefetch import Prefetch, longest_collective, overlaps
+from planner.pricing import Cost, price
 from planner.rules import factors_of
 from planner.schedule import Schedule, Way, carried, operands
 from planner.setting import Assignment, Setting
+from planner.symbolic import concrete, guarded
 
 _Record = TypeVar("_Record")
 
@@ -28,11 +31,16 @@ def paths(setting: Setting, assignment: Assignment) -> dict[Way, tuple[Step, ...
     """The steps of each way that has any."""
     graph, strategies = setting.graph, assignment.strategies
     found: dict[Way, tuple[Step, ...]] = {}
+    symbolic_path = functools.cache(_symbolic_path)
 
     def add(way: Way, value: Value, source: Layout, target: Layout) -> None:
-        ends = assignment.ends.get(value) or frozenset((source, target))
-        routes = setting.routes(value, setting.retention.leg(way), assignment.mesh, ends)
-        found[way] = routes.path(source, target)
+        leg, mesh = setting.retention.leg(way), assignment.mesh
+        if setting.priced:
+            ends = assignment.ends.get(value) or frozenset((source, target))
+            found[way] = setting.routes(value, leg, mesh, ends).path(source, target)
+        else:
+            cargo = setting.cargo(value, leg)
+            found[way] = symbolic_path(cargo, source, target, mesh, setting.alltoall)
 
     for op in graph.ops:
         for value, made in zip(op.outputs, strategies[op].outputs, strict=True):
@@ -42,6 +50,35 @@ def paths(setting: Setting, assignment: Assignment) -> dict[Way, tuple[Step, ...
                 if (wanted := strategies[use.op].inputs[use.position]) != shared:
                     add(use, value, shared, wanted)
     return found
+
+
+def _path(
+    cargo: Cargo, source: Layout, target: Layout, mesh: Mesh, alltoall: bool
+) -> tuple[Step, ...]:
+    return routes(cargo, mesh, frozenset((source, target)), alltoall).path(source, target)
+
+
+def _outline(
+    cargo: Cargo, source: Layout, target: Layout, mesh: Mesh, alltoall: bool
+) -> tuple[list[list[int]], int]:
+    """A path without its sizes: which of its ends' placements each axis has after each step."""
+    steps = _path(cargo, source, target, mesh, alltoall)
+    choices = list(zip(source, target, replicated(mesh.shape), strict=True))
+    return [list(map(tuple.index, choices, x.layout)) for x in steps], longest_collective(steps)
+
+
+def _symbolic_path(
+    cargo: Cargo, source: Layout, target: Layout, mesh: Mesh, alltoall: bool
+) -> tuple[Step, ...]:
+    """The cheapest path is searched on plain sizes, under a guard that it stays the cheapest."""
+    args = cargo, source, target, mesh, alltoall
+    choices = list(zip(source, target, replicated(mesh.shape), strict=True))
+    layouts = [tuple(map(operator.getitem, choices, x)) for x in guarded(_outline, *args)[0]]
+    sizes = [local_elements(cargo.shape, x, mesh.shape) for x in (source, *layouts)]
+    return tuple(
+        replace(step, layout=layouts[at], bytes=cargo.element_bytes * max(sizes[at : at + 2]))
+        for at, step in enumerate(_path(*concrete(args)))
+    )
 
 
 def assemble(
@@ -86,7 +123,7 @@ class _Writer:
     def planned(self, op: Op, uses: tuple[Use, ...]) -> PlannedOp:
         setting, schedule, strategy = self._setting, self._schedule, self._assignment.strategies[op]
         fate = op in schedule.dropped, op in schedule.repeated, op in schedule.recomputed
-        key = id(setting.roles[op]), strategy, setting.parts.meaning(op), fate
+        key = id(setting.roles[op]), strategy, setting.priced and setting.parts.meaning(op), fate
         like = self._alike.get(key) or self._alike.setdefault(key, self._own_part(op))
         ways: tuple[Way, ...] = uses + op.outputs
         inputs = tuple(map(self._unmoved, op.inputs, strategy.inputs))
@@ -102,14 +139,17 @@ class _Writer:
     def _own_part(self, op: Op) -> PlannedOp:
         setting, schedule, mesh = self._setting, self._schedule, self._assignment.mesh
         strategy, repeats = self._assignment.strategies[op], op in schedule.repeated
-        cost = price(setting.roles[op], strategy, mesh, setting.optimizer)
+        cost, splits = Cost(), ("",) * len(mesh.shape)
+        if setting.priced:
+            cost = price(setting.roles[op], strategy, mesh, setting.optimizer)
+            splits = setting.parts.labels(op, strategy.options, mesh.shape)
         again = tuple(call for call in cost.collectives if repeats and not call.backward)
         return PlannedOp(
             op.name,
             op.kind,
             op.source,
             is_major=is_major(self._graph, op),
-            splits=setting.parts.labels(op, strategy.options, mesh.shape),
+            splits=splits,
             inputs=(),
             outputs=tuple(
                 PlannedOutput(value.shape, value.dtype_name, layout, ())
@@ -150,7 +190,7 @@ class _Writer:
     def _copy(self, way: Way) -> Memory | None:
         """What a moved tensor adds to the memory that is kept for backward."""
         graph, schedule = self._graph, self._schedule
-        if way not in schedule.paths or way in schedule.dropped:
+        if way not in schedule.paths or way in schedule.dropped or not self._setting.priced:
             return None
         value, leg = carried(way), self._setting.retention.leg(way)
         if not leg.keeps_copy:

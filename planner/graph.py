@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import networkx as nx
 import torch
 
+from costmodel.layout import Shape
 from planner import torch_internals
 from planner.kinds import INPUT, LOSS, PARAMETER, RECEIVE, ROWS, SEND, SINKS
 from planner.ops import Autograd, Op, Signature, Value, describe, map_leaves, result_tensors
+from planner.symbolic import PerShape, concrete
 
 # Whoever works on a graph works on its ops too.
 __all__ = ["Autograd", "Graph", "Op", "Span", "Use", "Value"]
@@ -86,6 +88,14 @@ class Graph:
         dag.add_edges_from((self.producer[x], op) for op in self.ops for x in op.inputs)
         return dag
 
+    @functools.cached_property
+    def input_shapes(self) -> tuple[Shape, ...]:
+        return tuple(op.output.shape for op in self.of_kind(INPUT))
+
+    def concrete(self) -> "Graph":
+        """With plain numbers for its symbolic sizes: those of the batch at hand."""
+        return Graph(*concrete((self.ops, self.spans)), self.micro_batches)
+
     def of_kind(self, kind: str) -> list[Op]:
         return [op for op in self.ops if op.kind == kind]
 
@@ -144,20 +154,29 @@ class Graph:
             use.position == 0 and use.op.arg("sparse") is True for use in uses
         )
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
-        """Equal on ranks that captured the same program."""
-        # Plan files hold it, so the text stays the repr of a list of (name, producers, call).
-        calls: dict[Signature, str] = {}
-        names: dict[Value, str] = {}
-        lines = []
-        for op in self.ops:
-            name = repr(op.name)
-            for value in op.outputs:
-                names[value] = name
-            call = calls.get(op.signature) or calls.setdefault(op.signature, repr(_printable(op)))
-            lines.append(f"({name}, [{', '.join(map(names.__getitem__, op.inputs))}], {call})")
-        return hashlib.sha256(f"[{', '.join(lines)}]".encode()).hexdigest()
+        """Equal on ranks that captured the same program, at the sizes at hand."""
+        return self._fingerprint.get()
+
+    @functools.cached_property
+    def _fingerprint(self) -> PerShape[str]:
+        ops = self.ops
+        return PerShape(lambda _: _digest(ops), self.input_shapes)
+
+
+def _digest(ops: Sequence[Op]) -> str:
+    # Plan files hold it, so the text stays the repr of a list of (name, producers, call).
+    calls: dict[Signature, str] = {}
+    names: dict[Value, str] = {}
+    lines = []
+    for op in ops:
+        name = repr(op.name)
+        for value in op.outputs:
+            names[value] = name
+        call = calls.get(op.signature) or calls.setdefault(op.signature, repr(_printable(op)))
+        lines.append(f"({name}, [{', '.join(map(names.__getitem__, op.inputs))}], {call})")
+    return hashlib.sha256(f"[{', '.join(lines)}]".encode()).hexdigest()
 
 
 def _printable(op: Op) -> object:

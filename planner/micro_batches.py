@@ -26,6 +26,7 @@ from planner.rules.losses import MEAN, NONE, SUM
 from planner.rules.rule import Rule, dims, rule, words
 from planner.strategies import Option, option_at, partial_options, placements, strategy
 from planner.subdimensions import batch_rows
+from planner.symbolic import guarded
 
 aten = torch.ops.aten
 
@@ -307,6 +308,10 @@ def _resized(op: Op) -> Op:
 
 def has_its_shapes(op: Op) -> bool:
     """An op with a local function may need it for this split too. Its shapes then show that."""
+    return guarded(_has_its_shapes, op)
+
+
+def _has_its_shapes(op: Op) -> bool:
     assert op.target is not None
     with torch_internals.unobserved():
         args = map_leaves(

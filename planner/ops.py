@@ -13,8 +13,9 @@ import torch
 from costmodel.layout import Layout, Shape, local_elements
 from planner import torch_internals
 from planner.kinds import FOR_MICRO_BATCHES
+from planner.symbolic import Symbolic
 
-_PLAIN = frozenset((int, bool, str, type(None), torch.dtype))
+_PLAIN = frozenset((int, bool, str, type(None), torch.dtype, Symbolic))
 _COMPARABLE = (torch.device, bytes, range)
 
 

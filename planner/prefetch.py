@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping
 
 from costmodel.collectives import ALL_GATHER
 from costmodel.mesh import Mesh
-from costmodel.redistribution import LOCAL_KINDS
+from costmodel.redistribution import LOCAL_KINDS, Step
 from planner.graph import Op, Use
 from planner.kinds import PARAMETER
 from planner.plan import Program
@@ -23,6 +23,11 @@ _CONVOY_BYTES = 32 * 2**20
 
 def overlaps(mesh: Mesh) -> bool:
     return mesh.cluster.devices > 1 and mesh.cluster.device.overlap > 0
+
+
+def longest_collective(steps: tuple[Step, ...]) -> int:
+    times_s = [(step.kind not in LOCAL_KINDS, step.time_s) for step in steps]
+    return times_s.index(max(times_s))
 
 
 class Prefetch:
@@ -57,8 +62,7 @@ class Prefetch:
             if carried(way) in graph.weights and _communicates(schedule, way):
                 place = op_of(graph, way)
                 if window.get(place) and not place.on_host and can_set_out(schedule, way):
-                    times_s = [(step.kind not in LOCAL_KINDS, step.time_s) for step in steps]
-                    background[way] = times_s.index(max(times_s))
+                    background[way] = longest_collective(steps)
         prefetch = Prefetch(schedule, window, background)
         prefetch._form_convoys()
         return prefetch

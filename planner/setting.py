@@ -20,11 +20,13 @@ from planner.subdimensions import Subdimensions
 
 
 class Setting:
-    def __init__(self, graph: Graph, optimizer: str, alltoall: bool) -> None:
-        self.graph, self.optimizer, self.alltoall = graph, optimizer, alltoall
+    """Unless it is `priced`, its programs say only what runs. Symbolic sizes have no price."""
+
+    def __init__(self, graph: Graph, optimizer: str, alltoall: bool, priced: bool = True) -> None:
+        self.graph, self.optimizer, self.alltoall, self.priced = graph, optimizer, alltoall, priced
         self.parts = Subdimensions(graph)
         self.retention = Retention(graph)
-        self.launches = spread_launches(graph)
+        self.launches = spread_launches(graph) if priced else {}
         self.roles = roles(graph, self.retention, self.launches)
 
     def within(self, graph: Graph) -> "Setting":
@@ -63,9 +65,11 @@ class Setting:
         return found
 
     def routes(self, value: Value, leg: Leg, mesh: Mesh, ends: frozenset[Layout]) -> Routes:
+        return routes(self.cargo(value, leg), mesh, ends, self.alltoall)
+
+    def cargo(self, value: Value, leg: Leg) -> Cargo:
         widens = self.graph.is_narrowed_weight(value)
-        cargo = Cargo(value.shape, value.dtype.itemsize, leg.backward, widens)
-        return routes(cargo, mesh, ends, self.alltoall)
+        return Cargo(value.shape, value.dtype.itemsize, leg.backward, widens)
 
 
 @dataclass

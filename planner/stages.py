@@ -196,7 +196,9 @@ def _own_peaks(program: Program) -> Peaks:
     return dataclasses.replace(program.peaks, forward=forward, backward=backward)
 
 
-def stage_part(plan: Plan, graph: Graph, program: Program, stage: int) -> tuple[Graph, Program]:
+def stage_part(
+    plan: Plan, graph: Graph, program: Program, stage: int, *, priced: bool = True
+) -> tuple[Graph, Program]:
     """What one stage runs of `program`, which is the plan's own or was adapted to `graph`."""
     pipeline, schedule = plan.pipeline, Schedule.of(graph, program)
     assignment = Assignment(Mesh(pipeline.stage_cluster, program.mesh))
@@ -210,6 +212,6 @@ def stage_part(plan: Plan, graph: Graph, program: Program, stage: int) -> tuple[
     assignment.recomputed = set(schedule.recomputed)
     assignment.holds = {way: schedule.hold(way) for way in schedule.paths}
     placement = place(graph, pipeline.stages, {op.name: op.stages for op in plan.program.ops})
-    setting = Setting(graph, plan.optimizer, plan.alltoall)
+    setting = Setting(graph, plan.optimizer, plan.alltoall, priced)
     part = Stages(setting, assignment, schedule.paths, pipeline, placement).part(stage)
     return part.setting.graph, assemble(part.setting, part.assignment, None, part.schedule())

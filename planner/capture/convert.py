@@ -1,5 +1,7 @@
-"""Turns an exported program into a graph of pure ops, for one set of batch sizes."""
+"""Turns an exported program into a graph of pure ops, with symbolic sizes where it has them."""
 
+import functools
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +20,7 @@ from planner.capture.opaque import Apply, TensorPlace
 from planner.capture.tracer import VALUE_ADVICE
 from planner.collector import paused
 from planner.graph import Autograd, Graph, Op, Span, Value, describe, map_leaves, result_tensors
+from planner.symbolic import Tape
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # These return the very tensor that they were given when they have nothing to do.
@@ -36,13 +39,13 @@ class Unknown:
 
 
 @paused()
-def convert(trace: Trace, bindings: Mapping[Any, int]) -> Graph:
-    return _Converter(trace, bindings).graph()
+def convert(trace: Trace, tape: Tape) -> Graph:
+    return _Converter(trace, tape).graph()
 
 
 class _Converter:
-    def __init__(self, trace: Trace, bindings: Mapping[Any, int]) -> None:
-        self._trace, self._bindings = trace, bindings
+    def __init__(self, trace: Trace, tape: Tape) -> None:
+        self._trace, self._tape = trace, tape
         self._builder = Builder()
         self._builder.grad_enabled = trace.purpose is Purpose.TRAIN
         self._sources: list[tuple[Op, Cell]] = []
@@ -266,7 +269,7 @@ class _Converter:
         base = node.all_input_nodes[0].meta["val"]
         strides = [self._number(stride) for stride in base.stride()]
         shape = args["self"].value.shape
-        dense = torch.empty(shape, device="meta").stride()
+        dense = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
         differ = any(size > 1 and a != b for size, a, b in zip(shape, strides, dense, strict=True))
         if differ or self._number(base.storage_offset()):
             where = describe("as_strided", self._builder.module, self._builder.source)
@@ -309,15 +312,23 @@ class _Converter:
         ]
 
     def _number(self, number: Any) -> Any:
-        """Its value for this batch, or None if it depends on data."""
+        """As a number on the tape, or None if it depends on data."""
         if not isinstance(number, _SYMBOLS):
             return number
         expression = torch_internals.expression(number)
-        if expression not in self._numbers:
-            known = expression.free_symbols <= self._bindings.keys()
-            self._numbers[expression] = expression.subs(self._bindings) if known else None
-        value = self._numbers[expression]
-        return None if value is None else (int, float, bool)[_SYMBOLS.index(type(number))](value)
+        key = expression, type(number)
+        if key not in self._numbers:
+            symbols, kind = expression.free_symbols, (int, float, bool)[_SYMBOLS.index(key[1])]
+            evaluate = functools.partial(_evaluate, expression, kind)
+            if not symbols:
+                self._numbers[key] = evaluate({})
+            elif symbols <= self._tape.current.symbols.keys():
+                self._numbers[key] = self._tape.number(evaluate)
+        return self._numbers.get(key)
+
+
+def _evaluate(expression: Any, kind: type, symbols: Mapping[Any, int]) -> Any:
+    return kind(expression.xreplace(symbols))
 
 
 def _shares_memory(node: fx.Node) -> bool:

@@ -8,6 +8,7 @@ import torch
 from costmodel.errors import ShardwrightError, first_line
 from planner import torch_internals
 from planner.graph import Op, Value, map_leaves
+from planner.symbolic import concrete
 
 _PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "mv", "dot")
 _FLOAT_ONLY = (
@@ -31,7 +32,7 @@ def check_dtypes(op: Op) -> None:
         single = map_leaves(
             lambda value: _One(value.dtype, min(value.rank, 1)), dict(op.args), Value
         )
-        fault = _kernel_fault(op.target, tuple(single.items()))
+        fault = _kernel_fault(op.target, concrete(tuple(single.items())))
     if fault:
         names = " and ".join(dict.fromkeys(value.dtype_name for value in op.inputs))
         raise ShardwrightError(

@@ -7,6 +7,7 @@ and a comparison of a row of positions with a column is classified from the two 
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from planner import kinds, torch_internals
 from planner.graph import Graph, Op, Value, map_leaves
 from planner.kinds import ATTENTION
+from planner.symbolic import PerShape
 
 _MOST_ELEMENTS = 2**26
 _MIRRORED = {"le": "ge", "lt": "gt", "ge": "le", "gt": "lt"}
@@ -41,32 +43,39 @@ class MaskReader:
         for op in reversed(graph.ops):
             if op in needed:
                 needed.update(graph.producer[value] for value in op.inputs)
-        self._ops = [op for op in graph.ops if op in needed]
-        self.inputs = tuple(op.key for op in self._ops if op.kind == kinds.INPUT)
-        self._last: tuple[list[torch.Tensor], tuple[Pattern, ...]] | None = None
+        ops = [op for op in graph.ops if op in needed]
+        self.inputs = tuple(op.key for op in ops if op.kind == kinds.INPUT)
+        self._evaluator = PerShape(functools.partial, _evaluate, ops, self.masks)
+        self._last: tuple[object, list[torch.Tensor], tuple[Pattern, ...]] = None, [], ()
 
     def patterns(self, tensors: Sequence[torch.Tensor | None]) -> tuple[Pattern, ...]:
         """For a global batch with these tensors; None or a meta tensor has unknown contents."""
         given = {i: x.cpu() for i in self.inputs if (x := tensors[i]) is not None and not x.is_meta}
+        evaluate = self._evaluator.get()
         if len(given) < len(self.inputs):
-            return self._evaluate(given)
-        if self._last is None or not all(map(torch.equal, self._last[0], given.values())):
-            self._last = [tensor.clone() for tensor in given.values()], self._evaluate(given)
-        return self._last[1]
+            return evaluate(given)
+        if self._last[0] is not evaluate or not all(
+            map(torch.equal, self._last[1], given.values())
+        ):
+            self._last = evaluate, [tensor.clone() for tensor in given.values()], evaluate(given)
+        return self._last[2]
 
-    def _evaluate(self, inputs: dict[int, torch.Tensor]) -> tuple[Pattern, ...]:
-        known: dict[Value, Known] = {}
-        with torch_internals.unobserved(), torch.no_grad():
-            for op in self._ops:
-                result: Known = Pattern.OTHER
-                if op.kind == kinds.INPUT:
-                    result = inputs.get(op.key, result)
-                elif op.kind == kinds.CONSTANT:
-                    result = result if op.key.is_meta else op.key.cpu()
-                elif op.target and len(op.outputs) == 1 and not (op.is_random or op.own_backward):
-                    result = _apply(op, [known[value] for value in op.inputs])
-                known |= dict.fromkeys(op.outputs, result)
-            return tuple(_classify(known[mask], mask) for mask in self.masks)
+
+def _evaluate(
+    ops: Sequence[Op], masks: Sequence[Value], inputs: dict[int, torch.Tensor]
+) -> tuple[Pattern, ...]:
+    known: dict[Value, Known] = {}
+    with torch_internals.unobserved(), torch.no_grad():
+        for op in ops:
+            result: Known = Pattern.OTHER
+            if op.kind == kinds.INPUT:
+                result = inputs.get(op.key, result)
+            elif op.kind == kinds.CONSTANT:
+                result = result if op.key.is_meta else op.key.cpu()
+            elif op.target and len(op.outputs) == 1 and not (op.is_random or op.own_backward):
+                result = _apply(op, [known[value] for value in op.inputs])
+            known |= dict.fromkeys(op.outputs, result)
+        return tuple(_classify(known[mask], mask) for mask in masks)
 
 
 def _is_grid(shape: Sequence[int]) -> bool:

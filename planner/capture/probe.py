@@ -6,6 +6,7 @@ import torch
 
 from planner import torch_internals
 from planner.graph import Autograd, Op, Value, map_leaves, result_tensors
+from planner.symbolic import concrete
 
 Findings = tuple[Autograd, tuple[bool, ...]]  # and which outputs require grad
 
@@ -21,7 +22,7 @@ def probe(op: Op) -> Findings:
         if len(_cache) > _MOST_CACHED:
             _cache.clear()
         try:
-            _cache[op.signature] = _run(op)
+            _cache[op.signature] = _run(concrete(op))
         except Exception:  # no meta kernel
             _cache[op.signature] = assume(op)
     return _cache[op.signature]

@@ -1,7 +1,8 @@
-"""The graphs of one trace: one for each batch shape and mask pattern."""
+"""The graphs of one trace: one for each mask pattern, and for all sizes that plan alike."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,35 +13,56 @@ from planner.capture.experts import fuse_experts
 from planner.capture.export import Trace
 from planner.capture.masks import MaskReader, Pattern, simplify_attention
 from planner.graph import Graph
+from planner.recent import Recent
+from planner.symbolic import Binding, Tape
 
-_MOST_SHAPES = 256
+_MOST_SHAPES = 64  # a shape that was dropped costs one replay of the tape
 
 
-class Sized:
-    """A trace at one set of batch sizes."""
+class _Template:
+    """The graphs for all the sizes at which one tape's guards hold."""
 
-    def __init__(self, trace: Trace, graph: Graph) -> None:
-        self.trace, self.general, self.masks = trace, graph, MaskReader(graph)
-        self._graphs: dict[tuple[Pattern, ...], Graph] = {}
+    def __init__(self, trace: Trace, symbols: Mapping[Any, int]) -> None:
+        tape = Tape()
+        self.binding = functools.lru_cache(_MOST_SHAPES)(lambda items: Binding(tape, dict(items)))
+        self.binding(tuple(symbols.items())).select()
+        self.general = with_terms_beside_layers(fuse_experts(convert(trace, tape)))
+        self.masks = MaskReader(self.general)
+        self.graphs: dict[tuple[Pattern, ...], Graph] = {}
+
+
+class Sized(NamedTuple):
+    """A trace at one set of batch sizes. Its graphs have those until another set is asked for."""
+
+    trace: Trace
+    general: Graph
+    masks: MaskReader
+    graphs: dict[tuple[Pattern, ...], Graph]
+    binding: Binding
 
     def graph(self, tensors: Sequence[torch.Tensor | None]) -> Graph:
         """The graph for a global batch with these contents, where they are known."""
+        holds = self.binding.select()
+        assert holds, "steps at other sizes have added guards: ask the trace again"
         patterns = self.masks.patterns(tensors)
-        if patterns not in self._graphs:
+        if patterns not in self.graphs:
             by_mask = dict(zip(self.masks.masks, patterns, strict=True))
-            self._graphs[patterns] = simplify_attention(self.general, by_mask)
-        return self._graphs[patterns]
+            self.graphs[patterns] = simplify_attention(self.general, by_mask)
+        return self.graphs[patterns]
 
 
 class Sizes:
     def __init__(self, trace: Trace) -> None:
-        self._trace = trace
-        self.at = functools.lru_cache(_MOST_SHAPES)(self._sized)
+        self._trace, self._bind = trace, functools.lru_cache(_MOST_SHAPES)(trace.bind)
+        self._templates: Recent[_Template, _Template] = Recent()
 
-    def _sized(self, shapes: tuple[Shape, ...]) -> Sized | None:
+    def at(self, shapes: tuple[Shape, ...]) -> Sized | None:
         """None if the trace doesn't hold at these shapes."""
-        bindings = self._trace.bind(shapes)
-        if bindings is None:
+        symbols = self._bind(shapes)
+        if symbols is None:
             return None
-        graph = fuse_experts(convert(self._trace, bindings))
-        return Sized(self._trace, with_terms_beside_layers(graph))
+        key = tuple(symbols.items())
+        fitting = (x for x in reversed(self._templates.items) if x.binding(key).select())
+        found = next(fitting, None) or _Template(self._trace, symbols)
+        self._templates.use(found, found, len(found.general.ops))
+        return Sized(self._trace, found.general, found.masks, found.graphs, found.binding(key))

@@ -78,7 +78,9 @@ class Variants:
         slots = slots or self.slots()
         other_sizes = 0
         changed = None
-        for entry in self._entries:
+        # A trace of just these sizes comes first, so a step never depends on the sizes before it.
+        sizes = list(map(list, shapes))
+        for entry in sorted(self._entries, key=lambda entry: entry.trace.sizes != sizes):
             if (entry.trace.purpose, entry.trace.form) == (purpose, batch.form):
                 if change := entry.change(self.subject, slots):
                     changed = changed or change

@@ -47,6 +47,19 @@ def factors_of(op: Op) -> Factors:
     return factors
 
 
+def rebind(op: Op, like: Factors) -> None:
+    """Give an op at plain sizes the factors that it had at symbolic ones, which are now `like`.
+
+    A local function may have closed over symbolic sizes, so its rule is made again. No cache keeps
+    the result.
+    """
+    if "factors" in op.__dict__:  # it never had symbolic sizes
+        return
+    factors = op.__dict__["factors"] = _bind(op) if like.rule.local else like
+    assert (factors.operands, factors.results) == (like.operands, like.results)
+    assert (factors.sizes, factors.splittable) == (like.sizes, like.splittable)
+
+
 def has_rule(op: Op) -> bool:
     return factors_of(op).rule is not UNSPLIT
 

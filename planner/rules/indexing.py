@@ -89,10 +89,11 @@ def _by_element(op: Op) -> tuple[list[str], list[str]]:
     """The factors of the tensor, and of an index for each element. Unequal sizes stay whole."""
     rank, dim = op.output.rank, op.arg("dim")
     shapes = [value.shape for value in op.inputs if value.rank == rank]
-    unequal = [d for d in range(rank) if len({shape[d] for shape in shapes}) > 1]
+    unequal = [d for d in range(rank) if any(shape[d] != shapes[0][d] for shape in shapes)]
     table = dims(rank, [dim, *unequal])
     index = list(table)
-    index[dim] = "i" if len({shape[dim] for shape in shapes[1:]}) == 1 else "_"
+    lengths = [shape[dim] for shape in shapes[1:]]
+    index[dim] = "i" if lengths and all(size == lengths[0] for size in lengths) else "_"
     return table, index
 
 

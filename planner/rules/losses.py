@@ -1,5 +1,7 @@
 """Losses. A mean divides by the global count, or by the global weight of the valid targets."""
 
+import itertools
+import math
 from typing import Any
 
 import torch
@@ -30,7 +32,8 @@ _ELSEWHERE = -100
 def elementwise_loss(op: Op) -> Rule:
     if op.arg("reduction") == NONE:
         return Rule(uniform(op, "..."))
-    count = torch.broadcast_shapes(*(value.shape for value in op.inputs)).numel()
+    by_dim = itertools.zip_longest(*(value.shape[::-1] for value in op.inputs), fillvalue=1)
+    count = math.prod(next((size for size in sizes if size != 1), 1) for sizes in by_dim)
     if any(value.requires_grad and value.elements != count for value in op.inputs[:2]):
         return Rule(uniform(op, "...", ""))  # some kernels' backward divides by the smaller count
 

@@ -11,6 +11,7 @@ from planner.graph import Op
 from planner.kinds import RESHAPES
 from planner.rules.pointwise import with_local_size
 from planner.rules.rule import Rule, Site, dims, rule, spec, uniform, words
+from planner.symbolic import gcd
 
 
 @rule(*RESHAPES)
@@ -46,9 +47,7 @@ def common_factors(a: Shape, b: Shape) -> tuple[list[list[str]], list[list[str]]
             left[side][dim] //= size
 
     while max(remaining := [math.prod(side) for side in left]) > 1:
-        shared = (
-            math.gcd(*(left[side][current(side)] for side in (0, 1))) if min(remaining) > 1 else 1
-        )
+        shared = gcd(*(left[side][current(side)] for side in (0, 1))) if min(remaining) > 1 else 1
         if remaining[0] == remaining[1] and shared > 1:
             take(shared, 0, 1)
         else:
@@ -178,7 +177,7 @@ def split(op: Op) -> Rule | None:
         return None
     rank, pieces = op.output.rank, len(op.outputs)
     dim = op.arg("dim") % rank
-    if len({value.shape for value in op.outputs}) > 1:
+    if any(value.shape != op.output.shape for value in op.outputs):
         return along(op, [dim])
     joined = dims(rank)
     joined[dim] = f"(piece d{dim})"

@@ -188,14 +188,16 @@ def test_compiling_changes_no_number_and_compiles_repeated_blocks_once(ranks):
 
     def work(compiles):
         model = network(middle, unused=nn.Parameter(torch.ones(8)))
-        parallel = shardwright.parallelize(model, batch(), cluster=cluster(), mode="fsdp")
-        parallel._runner.compiles, (x, y) = compiles, batch()
+        options = {"cluster": cluster(), "mode": "fsdp", "compile": compiles}
+        parallel, (x, y) = shardwright.parallelize(model, batch(), **options), batch()
         compiling._compiled.clear()
         with torch.compiler.set_stance(force_backend="aot_eager"):
             loss = parallel.forward_backward((x, y))
             with pytest.raises(ShardwrightError, match="between 0 and 1"):
                 parallel.forward_backward((x, y.index_fill(0, torch.tensor(7), 2)))
-        return loss, full_gradients(parallel), len(compiling._compiled)
+            count = len(compiling._compiled)
+            losses = [parallel.forward_backward((x[:rows], y[:rows])) for rows in (4, 6)]
+        return [loss, *losses], full_gradients(parallel), count
 
     (*eager, none), (*compiled, count) = (ranks(2).run(work, flag)[0] for flag in (False, True))
     assert_close(compiled, eager, tolerance=1e-12)

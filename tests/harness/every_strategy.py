@@ -185,7 +185,8 @@ def _run_one(op, strategy, graph, program, operands, seeds, shuffler):
 
     swap = mock.Mock(side_effect=lambda *a, call=dist.all_to_all_single, **k: call(*a, **k))
     with mock.patch.multiple(dist, all_reduce=all_reduce, all_to_all_single=swap):
-        results = Call(op, program, Schedule.of(graph, program), grid, False).outputs(run, leaves)
+        call = Call(op, program, Schedule.of(graph, program), grid, False, {})
+        results = call.outputs(run, leaves)
         if run.faults.failure:
             raise run.faults.failure
         local_seeds = {i: mine(x, transposed(strategy.outputs[i])) for i, x in seeds.items()}

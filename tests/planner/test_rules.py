@@ -1,15 +1,18 @@
+import dataclasses
 import functools
+import operator
 
 import pytest
 import torch
 from harness import rule_cases
 from harness.every_strategy import assert_equals_whole_op
 
-from planner.graph import Autograd, Op, Value
+from planner.graph import Autograd, Op, Value, map_leaves
 from planner.kinds import ROWS
 from planner.micro_batches import Rows
 from planner.rules import factors_of
 from planner.rules.rule import RULES
+from planner.symbolic import Binding, Tape, concrete
 
 SECTIONS = rule_cases.listed()
 
@@ -68,6 +71,26 @@ def test_every_strategy_takes_the_same_micro_batch(ranks):
     )
     operands = [torch.randn(whole.shape, dtype=whole.dtype)]
     assert assert_equals_whole_op(ranks(4), op, operands, [(4,), (2, 2)]) > 4
+
+
+def on_symbols(op, tape):
+    """The op with a symbol of its own for each size."""
+
+    def symbolic(value):
+        shape = tuple(tape.number(lambda _, size=size: size) for size in value.shape)
+        return dataclasses.replace(value, shape=shape)
+
+    args, outputs = map_leaves(symbolic, (dict(op.args), op.outputs), Value)
+    return dataclasses.replace(op, args=args, outputs=outputs)
+
+
+@pytest.mark.parametrize("section", SECTIONS)
+def test_a_rule_gives_the_same_factors_on_symbolic_sizes(section):
+    parts = operator.attrgetter("operands", "results", "sizes", "splittable", "summed")
+    for case in SECTIONS[section]:
+        op, tape = captured(case, SECTIONS[section])[0], Tape()
+        Binding(tape, {}).select()
+        assert concrete(parts(factors_of(on_symbols(op, tape)))) == parts(factors_of(op)), case.code
 
 
 def test_every_rule_has_a_case():

@@ -13,6 +13,7 @@ from planner.capture.batch import read_batch
 from planner.capture.convert import convert
 from planner.capture.export import Purpose, Subject, export
 from planner.graph import Value, map_leaves, result_tensors
+from planner.symbolic import Tape
 
 
 def near_misses(net, x):
@@ -90,7 +91,7 @@ def write_after_idle_dropout(net, x):
 def captured(model, x, **options):
     batch = read_batch(x)
     trace = export(Subject(model, **options), batch, batch.shapes, Purpose.TRAIN)
-    return trace, convert(trace, {})
+    return trace, convert(trace, Tape())
 
 
 def run(graph, model, x):

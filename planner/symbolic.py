@@ -1,0 +1,230 @@
+"""Sizes that remember their formula, so that one graph and one program serve many batch shapes.
+
+Planning runs once, on `Symbolic` numbers in the place of a trace's sizes. They act as the numbers
+that they are for the batch at hand, and record on a `Tape` all that is done with them. Arithmetic
+gives another symbolic number. Anything that gives a plain result, such as a comparison or `int()`,
+is a guard. For other sizes the tape is replayed: if every guard has its old result, planning would
+have gone the same way, and each number has its new value. So code that knows nothing of this stays
+right, and at worst ties the tape to one size.
+
+Symbolic numbers hash by identity. A set or a cache takes two formulas for different, even where
+their values are equal, so a decision must compare them with `==`.
+"""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+_T = TypeVar("_T")
+
+_LEAVES = frozenset((int, bool, float, str, type(None)))
+_FACTORING = (operator.mul, operator.floordiv, math.gcd)
+
+
+class _Entry(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    is_guard: bool
+    result: Any  # when it was recorded
+
+
+class Binding:
+    """The values of a tape's numbers for one batch shape, and the objects made from them."""
+
+    def __init__(self, tape: "Tape", symbols: Mapping[Any, int]) -> None:
+        self.tape, self.symbols = tape, symbols
+        self.values: list[Any] = []  # by entry
+        self.made: dict[Hashable, Any] = {}
+        self._holds = True
+
+    def select(self) -> bool:
+        """Give the tape's numbers these values. Returns whether all its guards hold for them."""
+        self.tape.current = self
+        for function, args, is_guard, result in self.tape.entries[len(self.values) :]:
+            if not self._holds:
+                break
+            value = function(*concrete(args))
+            self._holds = not is_guard or value == result
+            self.values.append(value)
+        return self._holds
+
+
+class Tape:
+    """It only grows, so what was computed under it may be cached and used again under it."""
+
+    current: Binding
+
+    def __init__(self) -> None:
+        self.entries: list[_Entry] = []
+        self._results: dict[Hashable, Any] = {}
+        self._sizes: list[Symbolic] = []
+
+    def number(self, evaluate: Callable[[Mapping[Any, int]], Any]) -> Any:
+        """A number of the trace. `evaluate` takes the symbols' values."""
+        return self._plain(self.apply(lambda: evaluate(self.current.symbols)))
+
+    def apply(self, function: Callable[..., Any], *args: Any, is_guard: bool = False) -> Any:
+        key = function, is_guard, *map(type, args), *args
+        if key not in self._results:
+            result = self._record(function, args, is_guard)
+            if function in _FACTORING and issubclass(result.__class__, int):
+                result = self._plain(self._first_equal(result))
+            self._results[key] = result
+        return self._results[key]
+
+    def _record(self, function: Callable[..., Any], args: tuple[Any, ...], is_guard: bool) -> Any:
+        result, index = function(*concrete(args)), len(self.entries)
+        assert len(self.current.values) == index, "the sizes at hand are not this tape's"
+        self.entries.append(_Entry(function, args, is_guard, result))
+        self.current.values.append(result)
+        return result if is_guard else Symbolic(self, index)
+
+    def _first_equal(self, size: "Symbolic") -> "Symbolic":
+        """So that b * s // s is b itself, and walks that multiply and divide come to an end."""
+        return next((x for x in self._sizes if x.value == size.value and x == size), size)
+
+    def _plain(self, number: "Symbolic") -> Any:
+        """A size of 0 or 1 changes what an op does, so it is no symbol, as in torch.export."""
+        if self.apply(_is_trivial, number, is_guard=True):
+            return self.apply(_same, number, is_guard=True)
+        if issubclass(number.__class__, int) and not any(number is x for x in self._sizes):
+            self._sizes.append(number)
+        return number
+
+
+def _is_trivial(value: Any) -> bool:
+    return not isinstance(value, float) and value in (0, 1)
+
+
+def _same(value: _T) -> _T:
+    return value
+
+
+def _method(function: Callable[..., Any], *, is_guard: bool = False, swaps: bool = False) -> Any:
+    def method(self: "Symbolic", *others: Any) -> Any:
+        if not all(isinstance(other, int | float) for other in others):
+            if function in (operator.eq, operator.ne):
+                return NotImplemented
+            plain = self.tape.apply(_same, self, is_guard=True)
+            return function(*others, plain) if swaps else function(plain, *others)
+        args = (*others, self) if swaps else (self, *others)
+        return self.tape.apply(function, *args, is_guard=is_guard)
+
+    return method
+
+
+def _both_sides(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    return _method(function), _method(function, swaps=True)
+
+
+_guard = functools.partial(_method, is_guard=True)
+
+
+class Symbolic:
+    """`isinstance` takes it for an int or a float. It is no subclass, which C could read unseen."""
+
+    __slots__ = ("index", "tape")
+
+    def __init__(self, tape: Tape, index: int) -> None:
+        self.tape, self.index = tape, index
+
+    @property
+    def value(self) -> Any:
+        return self.tape.current.values[self.index]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.tape.entries[self.index].result)
+
+    __add__, __radd__ = _both_sides(operator.add)
+    __sub__, __rsub__ = _both_sides(operator.sub)
+    __mul__, __rmul__ = _both_sides(operator.mul)
+    __truediv__, __rtruediv__ = _both_sides(operator.truediv)
+    __floordiv__, __rfloordiv__ = _both_sides(operator.floordiv)
+    __mod__, __rmod__ = _both_sides(operator.mod)
+    __pow__, __rpow__ = _both_sides(operator.pow)
+    __neg__, __abs__ = _method(operator.neg), _method(abs)
+    __eq__, __ne__ = _guard(operator.eq), _guard(operator.ne)
+    __lt__, __le__ = _guard(operator.lt), _guard(operator.le)
+    __gt__, __ge__ = _guard(operator.gt), _guard(operator.ge)
+    __bool__, __index__ = _guard(bool), _guard(operator.index)
+    __int__, __float__ = _guard(int), _guard(float)
+    __divmod__, __rdivmod__ = _guard(divmod), _guard(divmod, swaps=True)
+    bit_count = _guard(int.bit_count)
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        """For messages and fingerprints only: it is no guard."""
+        return repr(self.value)
+
+
+def gcd(a: int, b: int) -> int:
+    tape = tape_of((a, b))
+    return tape.apply(math.gcd, a, b) if tape else math.gcd(a, b)
+
+
+def guarded(function: Callable[..., _T], *args: Hashable) -> _T:
+    """The result for plain numbers. It is called again for each new shape, and must agree."""
+    tape = tape_of(args)
+    return tape.apply(function, *args, is_guard=True) if tape else function(*args)
+
+
+def concrete(tree: _T) -> _T:
+    """With the current value in the place of each symbolic number. That is no guard."""
+    return _mapped(tree, operator.attrgetter("value"), {})
+
+
+def tape_of(tree: Any) -> Tape | None:
+    """None if it holds no symbolic number."""
+    found: list[Symbolic] = []
+    _mapped(tree, found.append, {})
+    return found[0].tape if found else None
+
+
+def _mapped(tree: Any, function: Callable[[Symbolic], Any], seen: dict[int, Any]) -> Any:
+    """Looks into containers and frozen dataclasses, and copies only those that change."""
+    kind: Any = type(tree)
+    if kind is Symbolic:
+        return function(tree)
+    if id(tree) in seen:
+        return seen[id(tree)]
+    if isinstance(tree, tuple | list | frozenset):
+        old = list(tree)
+    elif kind is dict:
+        old = [*tree, *tree.values()]
+    else:
+        old = [getattr(tree, name) for name in _fields(kind)]
+    new = [x if type(x) in _LEAVES else _mapped(x, function, seen) for x in old]
+    if all(map(operator.is_, old, new)):
+        result = tree
+    elif kind is dict:
+        result = dict(zip(new[: len(tree)], new[len(tree) :], strict=True))
+    else:
+        result = kind(new) if kind in (tuple, list, frozenset) else kind(*new)
+    seen[id(tree)] = result
+    return result
+
+
+@functools.lru_cache(maxsize=256)
+def _fields(kind: type) -> tuple[str, ...]:
+    is_frozen = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen  # type: ignore[attr-defined]
+    return tuple(field.name for field in dataclasses.fields(kind)) if is_frozen else ()
+
+
+class PerShape(Generic[_T]):
+    """`make(*args)` on plain numbers, for the batch shape at hand. It is made once for each."""
+
+    def __init__(self, make: Callable[..., _T], *args: Any) -> None:
+        self._make, self._args, self._tape = make, args, tape_of(args)
+        self.fixed = None if self._tape else make(*args)  # if it depends on no size
+
+    def get(self) -> _T:
+        if self._tape is None:
+            return self.fixed  # type: ignore[return-value]
+        made = self._tape.current.made
+        if self not in made:
+            made[self] = self._make(*concrete(self._args))
+        return made[self]

@@ -1,0 +1,124 @@
+"""Batches of many lengths, which share a few lowered programs."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import mixtures
+from one_process import Net, assert_close, assert_trains_alike, cluster
+from small_models import floats, tokens, transformer
+from torch import nn
+
+import shardwright
+from executor import programs
+from executor.parallel import full_gradients
+
+
+def encoder(dropout=0.0):
+    """Its attention puts the sequence first, so even its layouts depend on the length."""
+    torch.manual_seed(0)
+
+    def forward(net, ids, hidden):
+        length = ids.shape[1]
+        x = net.layer(net.words(ids) + net.positions[:length], src_key_padding_mask=hidden)
+        near, far = x.split([5, length - 5], 1)  # equal pieces at one length
+        scores = net.head(torch.cat([far, near], 1)) / length
+        return F.cross_entropy(scores.flatten(0, 1), ids.flatten()) + F.mse_loss(x, x.detach() / 2)
+
+    return Net(
+        forward,
+        words=nn.Embedding(31, 8, sparse=True),
+        positions=nn.Parameter(torch.randn(48, 8)),
+        layer=nn.TransformerEncoderLayer(8, 2, 16, dropout, batch_first=True),
+        head=nn.Linear(8, 31),
+    ).double()
+
+
+def text(length, rows=4):
+    generator = torch.Generator().manual_seed(length)
+    ids = torch.randint(31, (rows, length), generator=generator)
+    return ids, torch.arange(length) > torch.randint(length, (rows, 1), generator=generator)
+
+
+def lengths(seed, count):
+    return random.Random(seed).sample(range(7, 48), count)
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.05)
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        (2, {"mode": "random", "seed": 0}),
+        (2, {"mode": "random", "seed": 1}),
+        (2, {"stages": 2, "micro_batches": 2}),
+        (4, {"mode": "random", "seed": 2}),
+    ],
+)
+def test_random_lengths_train_as_in_one_process(ranks, size, options):
+    def work():
+        batches = [text(length) for length in (16, *lengths(options.get("seed", 3), 8), 10, 16)]
+        assert_trains_alike(encoder(), [*batches, text(9, rows=3)], optimizer=sgd, **options)
+
+    ranks(size).run(work)
+
+
+def test_a_language_model_with_and_without_padding_shares_a_few_programs(ranks):
+    pytest.importorskip("transformers")
+
+    def work():
+        model = transformer("llama", num_hidden_layers=1)
+        sizes = enumerate([8, *range(35, 47)])
+        batches = [tokens(4, length, padded=at % 3 == 1) for at, length in sizes]
+        with mock.patch.object(programs, "work_of", wraps=programs.work_of) as lowered:
+            assert_trains_alike(model, batches, mode="tensor", tolerance=1e-6)
+        assert lowered.call_count <= 5  # the example's; odd and even, padded and not
+
+    ranks(2).run(work)
+
+
+def test_split_experts_take_any_number_of_tokens(ranks):
+    def work():
+        torch.manual_seed(0)
+        batches = [(floats(count, 8), floats(count, 8)) for count in (8, 14, 22, 9, 13, 30, 1)]
+        pins = {"experts": ((2, 1), (2, 1), (2, 1), (2, 1, 1), (2, 1, 1))}
+        assert_trains_alike(mixtures.by_hand(), batches, pins=pins)
+
+    ranks(2).run(work)
+
+
+def test_local_batches_of_many_lengths_train_as_the_global_batch(ranks):
+    def work():
+        reference = encoder()
+        parallel = shardwright.parallelize(
+            encoder(), text(16), cluster=cluster(), mode="fsdp", local_batches=True
+        )
+        for batch in map(text, lengths(0, 5)):
+            expected = reference(*batch)
+            expected.backward()
+            mine = tuple(x.chunk(2)[parallel.data_rank] for x in batch)
+            assert_close(parallel.forward_backward(mine), expected.detach())
+        assert_close(full_gradients(parallel)["positions"], reference.positions.grad)
+
+    ranks(2).run(work)
+
+
+def test_a_step_with_dropout_has_the_same_bits_whichever_lengths_came_before(ranks):
+    def work():
+        plan = shardwright.plan(encoder(0.3), text(16), cluster=cluster(), mode="random", seed=4)
+        found = []
+        for before in ((16, 16, 16), (8, 33, 10)):
+            parallel = shardwright.parallelize(encoder(0.3), text(16), plan=plan, seed=0)
+            for length in before:
+                parallel.forward_backward(text(length))
+            for parameter in parallel.parameters():
+                parameter.grad = None
+            losses = [parallel.forward_backward(text(length)) for length in (16, 21, 12, 8)]
+            found.append((losses, full_gradients(parallel)))
+        assert_close(*found, tolerance=0)
+
+    ranks(2).run(work)

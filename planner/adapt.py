@@ -16,6 +16,7 @@ from planner.graph import Graph, Op, Value
 from planner.host import with_host_ops
 from planner.micro_batches import RowsInteract, split_rows
 from planner.plan import ACCUMULATED, Plan, PlannedOp, Program, whole_name
+from planner.reshards import with_reshards
 from planner.rules import factors_of
 from planner.savings import can_recompute
 from planner.schedule import carried, ways_of
@@ -96,6 +97,7 @@ def planned_strategy(op: Op, planned: PlannedOp, mesh: tuple[int, ...]) -> Strat
 def as_planned(plan: Plan, graph: Graph) -> Graph:
     """`graph` with the plan's ops on the host, in micro-batches no larger than the plan's."""
     graph = with_host_ops(graph, {whole_name(op.name) for op in plan.program.ops if op.on_host})
+    graph = with_reshards(graph, {whole_name(op.name) for op in plan.program.ops})
     program, rows = plan.program, batch_rows(graph) or 1
     if program.micro_batches == 1:
         return graph

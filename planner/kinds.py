@@ -16,6 +16,7 @@ SINKS = (LOSS, OUTPUT, WRITE, ASSIGN, SEND)
 
 ROWS = "rows"  # takes one micro-batch from a tensor of the whole batch
 FOR_MICRO_BATCHES = ":micro."  # begins the names of the ops that micro-batches add
+RESHARD = ":reshard_"  # in the name of an identity that holds a pinned result in its split
 ATTENTION = "scaled_dot_product_attention"
 EXPERTS = "experts"  # a whole mixture of experts, from the tokens' choices to their results
 EXPERT = "expert"  # the word for an axis that splits them

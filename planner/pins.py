@@ -10,9 +10,10 @@ from costmodel.errors import ShardwrightError
 from costmodel.layout import PARTIAL, Shape, slices
 from planner.capture.tracer import matches
 from planner.graph import Graph, Op, Span, Value
-from planner.kinds import INPUT
+from planner.kinds import INPUT, RESHARD
 from planner.options import Options, Pin, Splits, parse_pin
 from planner.plan import whole_name
+from planner.reshards import reshard_name, with_reshards
 from planner.rules import factors_of
 from planner.strategies import Option, Strategy, placements
 
@@ -54,7 +55,45 @@ def pinned_spans(
     return pins + [(pin, _matching(graph, pin, modules)) for pin in options.parsed_pins]
 
 
+def with_pinned_results(
+    graph: Graph, options: Options, devices: int, modules: Sequence[str]
+) -> Graph:
+    """With a reshard after each op whose pinned inputs don't give its pinned results."""
+    names = {
+        reshard_name(op, demand.position - len(op.inputs))
+        for op, demands in _all_demands(graph, options, devices, modules).items()
+        if _needs_reshard(op, demands, devices)
+        for demand in demands
+        if demand.position >= len(op.inputs)
+    }
+    return with_reshards(graph, names) if names else graph
+
+
+def _needs_reshard(op: Op, demands: Sequence[Demand], devices: int) -> bool:
+    factors = factors_of(op)
+    counts = {
+        names: count
+        for position, wanted, _ in demands
+        if position < len(op.inputs)
+        for names, count in zip(factors.operands[position], wanted, strict=True)
+    }
+    try:
+        _check_against_rule(op, demands, devices)
+    except ShardwrightError:  # a fault of the inputs alone, or the results alone, shows again
+        return bool(counts)
+    # Where the inputs decide the strategy, results are pinned only to complete a partial sum.
+    is_decided = all((factor,) in counts for factor in factors.splittable)
+    return is_decided and any(counts.get((factor,), 1) > 1 for factor in factors.summed)
+
+
 def resolve_pins(graph: Graph, options: Options, devices: int, modules: Sequence[str]) -> Demands:
+    found = _all_demands(graph, options, devices, modules)
+    for op, demands in found.items():
+        _check_against_rule(op, demands, devices)
+    return found
+
+
+def _all_demands(graph: Graph, options: Options, devices: int, modules: Sequence[str]) -> Demands:
     found: defaultdict[Op, list[Demand]] = defaultdict(list)
     pins = pinned_spans(graph, options, modules)
     named = [(f"pin '{pin.key}'", pin, span) for pin, spans in pins for span in spans]
@@ -68,8 +107,6 @@ def resolve_pins(graph: Graph, options: Options, devices: int, modules: Sequence
     for what, pin, span in named:
         for op, demand in _demands(graph, what, pin, span, devices):
             found[op].append(demand)
-    for op, demands in found.items():
-        _check_against_rule(op, demands, devices)
     return {op: tuple(demands) for op, demands in found.items()}
 
 
@@ -86,7 +123,7 @@ def _matching(graph: Graph, pin: Pin, modules: Sequence[str]) -> list[Span]:
         spans = [
             Span(op.name, None, op.inputs, op.outputs, frozenset([op.name]))
             for op in graph.ops
-            if matches(op.name, pin.key)
+            if matches(op.name, pin.key) and RESHARD not in op.name
         ]
     else:
         names = list(modules)
@@ -121,7 +158,11 @@ def _demands(
         for value, wanted in _paired(what, span, "output", span.outputs, pin.outputs, devices):
             if value in graph.uses:
                 op = graph.producer[value]
-                yield op, Demand(len(op.inputs) + op.outputs.index(value), wanted, what)
+                near = (op, *(use.op for use in graph.uses[value]))
+                if reshard := next((each for each in near if RESHARD in each.name), None):
+                    yield reshard, Demand(0, wanted, what)
+                else:
+                    yield op, Demand(len(op.inputs) + op.outputs.index(value), wanted, what)
 
 
 def _paired(

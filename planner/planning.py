@@ -16,6 +16,7 @@ from planner.blocks import repeated_blocks
 from planner.graph import Graph
 from planner.host import pinned_to_host
 from planner.options import Options
+from planner.pins import with_pinned_results
 from planner.plan import Plan
 from planner.rules import has_rule
 from planner.search import search
@@ -60,6 +61,8 @@ def make_plan(
     """If `interruptible`, Ctrl-C ends the search as the time limit does."""
     started, deadline = time.monotonic(), Deadline(options.time_limit)
     graph = pinned_to_host(graph, options, modules)
+    devices = cluster.devices // options.stage_counts(cluster)[0]
+    graph = with_pinned_results(graph, options, devices, modules)
     with _ended_by_interrupt(deadline) if interruptible else contextlib.nullcontext():
         found = search(graph, cluster, options, modules, deadline)
     cluster, setting, limit_bytes = found.cluster, found.setting, found.limit_bytes

@@ -11,7 +11,7 @@ from costmodel.layout import slices
 from costmodel.units import format_bytes, format_seconds
 from planner.basis import expected_error_text
 from planner.expert_placement import expert_lines
-from planner.kinds import PARAMETER
+from planner.kinds import PARAMETER, RESHARD
 from planner.plan import ACCUMULATED, Plan, PlannedOp, Program
 from planner.stage_table import schedule_name, stage_table
 from planner.stage_views import busy_s, fullest, slowest, stage_timeline
@@ -212,8 +212,9 @@ def strategy_rows(plan: Plan) -> list[Row]:
 
 
 def _op_rows(program: Program, ops: Sequence[PlannedOp], path: str) -> Iterator[Row]:
-    """A row for each major op; a long run of equal ones becomes one row."""
-    major = [op for op in ops if op.is_major] or [op for op in ops if op.inputs and op.outputs]
+    """A row for each major op and pinned reshard; a long run of equal ones becomes one row."""
+    major = [op for op in ops if op.is_major or RESHARD in op.name]
+    major = major or [op for op in ops if op.inputs and op.outputs]
     for cells, group in itertools.groupby(major, lambda op: _cells(program, op)):
         names = [op.name.removeprefix(path).lstrip(".") for op in group]
         for name in names if len(names) < 4 else [f"{names[0]} and {len(names) - 1} more"]:

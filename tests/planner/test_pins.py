@@ -76,6 +76,51 @@ def test_ranks_really_run_the_pinned_splits(ranks, alltoall):
     ranks(4).run(work)
 
 
+SCATTERED = {"inputs": ((2, 2), (2, 2), (2,)), "outputs": ((4, 2),)}
+
+
+def collectives_into(plan, name):
+    steps = plan.program.by_name[name].inputs[0].steps
+    return [(call.kind, call.time_s > 0) for step in steps for call in step.collectives()]
+
+
+@pytest.mark.parametrize(
+    ("key", "output", "kinds"),
+    [
+        ("a", (4, 2), ["reduce_scatter", "all_gather"]),
+        ("a:*linear*", (2, 4), ["reduce_scatter", "all_gather"]),
+        ("a:linear#1", (2, 2), ["all_reduce", "all_reduce"]),
+    ],
+)
+def test_a_matmuls_output_may_be_pinned_to_another_split(tmp_path, key, output, kinds):
+    planned(pins={key: SCATTERED | {"outputs": (output,)}}).save(tmp_path / "plan.json")
+    plan, name = shardwright.Plan.load(tmp_path / "plan.json"), "a:reshard_linear#1"
+    assert consumed(plan, "a:linear#1") == SCATTERED["inputs"]
+    assert consumed(plan, name) == (output,)
+    assert collectives_into(plan, name) == [(kind, True) for kind in kinds]
+    assert name in str(plan)
+
+
+@pytest.mark.parametrize("options", [{}, {"micro_batches": 2, "recompute": "full"}])
+def test_ranks_really_scatter_a_pinned_output_at_any_batch_size(ranks, options):
+    def forward(net, x):
+        pin = {"inputs": ((2, 2), (2, 1)), "outputs": ((4, 1),)}
+        hidden = shardwright.shard(torch.matmul, pin)(x, net.w)
+        return shardwright.shard(torch.tanh, ((4, 1),))(hidden).square().mean()
+
+    def work():
+        torch.manual_seed(0)
+        model = Net(forward, w=nn.Parameter(floats(6, 7)))
+        batches = [(floats(16, 6),), (floats(24, 6),)]
+        parallel = assert_trains_alike(model, batches, **options)
+        for (x,) in batches if not options else ():
+            with Watch() as watch:
+                parallel.evaluate((x,))
+            assert (len(x) // 2, 7) in watch.shapes and watch.count("reduce_scatter") == 1
+
+    ranks(4).run(work)
+
+
 @pytest.mark.parametrize(
     ("pins", "message"),
     [
@@ -88,6 +133,12 @@ def test_ranks_really_run_the_pinned_splits(ranks, alltoall):
         ({"a": ((4, 1), (4, 1), (4,))}, "pin 'a'.*needs 16 devices"),
         (
             {"a": ((2, 1), (1, 1), (1,)), "a:linear#1": ((4, 1), (1, 1), (1,))},
+            "pin 'a:linear#1' contradicts pin 'a'",
+        ),
+        ({"a": SCATTERED | {"inputs": ((2, 2), (2, 1), (2,))}}, "pin 'a' contradicts itself"),
+        ({"a": SCATTERED | {"outputs": ((4, 4),)}}, "pin 'a'.*needs 16 devices"),
+        (
+            {"a": SCATTERED, "a:linear#1": {"outputs": ((2, 4),)}},
             "pin 'a:linear#1' contradicts pin 'a'",
         ),
         ({"a": (8, 1)}, r"a single tensor is \(\(8, 1\),\)"),

@@ -135,6 +135,8 @@ class Frontier:
         statement = self._space.statement(cell.mesh, cell.count if is_pipeline else priced_count)
         if statement is None:
             cell.bound_s = math.inf
+            if is_pipeline:  # a pin may hold for fewer, larger micro-batches
+                self._follow(cell, 0.0)
             return
         bounding = Relaxation(statement, cell.count, self._limit_bytes)
         if statement.least_end_bytes() > bounding.limit_bytes:

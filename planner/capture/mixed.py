@@ -41,6 +41,7 @@ _TAKE_BOTH = _names(
     "add sub mul div __add__ __sub__ __mul__ __truediv__ __radd__ __rsub__ __rmul__ __rtruediv__",
     "where cat stack batch_norm instance_norm to type_as view_as reshape_as expand_as",
     "add_ sub_ mul_ div_ __iadd__ __isub__ __imul__ __itruediv__ copy_",
+    "mark",  # it shows a pinned call's own tensors
 )
 
 

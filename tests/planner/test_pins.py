@@ -31,6 +31,19 @@ def test_a_pin_by_module_or_op_name_is_kept(key, strategy):
     assert consumed(planned(pins={key: strategy}), "a:linear#1") == strategy
 
 
+def test_a_pin_holds_for_a_narrow_input_beside_a_wide_weight():
+    strategy = ((2, 2), (2, 2), (2,))
+    x, y = rows()
+    options = {"cluster": "8xH100", "pins": {"b": strategy}, "precision": "bf16"}
+    plan = shardwright.plan(classifier().float(), (x.float(), y), **options)
+    assert consumed(plan, "b:linear#1") == strategy
+
+
+def test_a_pipeline_takes_micro_batches_that_are_large_enough_for_its_pins():
+    strategy = ((4, 1), (1, 1), (1,))
+    assert consumed(planned(pins={"a": strategy}, stages=2), "a:linear#1") == strategy
+
+
 def test_a_glob_pins_every_block_and_a_name_only_its_own():
     layers = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16, bias=False)) for _ in range(4)))
     model = Net(lambda net, x, y: F.cross_entropy(net.layers(x), y), layers=layers).double()

@@ -1,8 +1,9 @@
-"""Starts a pretrained model under `fsdp`, and measures each rank's tensors and the first loss."""
+"""Starts a model from its function under `fsdp`, and measures ranks' tensors and the first loss."""
 
 import argparse
 import functools
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from executor import ranks
 from executor.launch import launch
 from planner import plan_file
 from planner.plan import Plan
-from shardwright import hf_files
+from shardwright import hf, hf_files
 from shardwright.api import parallelize, plan
 from shardwright.job import Job
 from shardwright.model_spec import HubSpec
@@ -29,27 +30,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("model", nargs="?", default="openai-community/gpt2", help="name or folder")
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--seq", type=int, help="tokens in each rank's one row")
+    parser.add_argument("--fresh", action="store_true", help="draw the weights, and read none")
     given = parser.parse_args(arguments)
     spec = HubSpec(given.model, batch=given.ranks, seq=given.seq)
     try:
-        if not hf_files.has_weights(spec.name):
-            raise ShardwrightError(f"{spec.name} holds no weights.")
-        hf_files.sliceable_weights(spec.load(weights=False).model(), spec.name)
+        weights = None
+        if not given.fresh:
+            if not hf_files.has_weights(spec.name):
+                raise ShardwrightError(f"{spec.name} holds no weights. Pass --fresh.")
+            weights = hf_files.sliceable_weights(spec.load(weights=False).model(), spec.name)
     except ShardwrightError as error:
         parser.error(str(error))
-    expected, model_bytes = one_process(spec.load())
+    expected, model_bytes, build_s = one_process(_fresh_job(spec) if given.fresh else spec.load())
 
     # Under `python -m` this module is __main__, which the ranks can't import.
     from benchmarks.startup import on_rank
 
-    results = launch(functools.partial(on_rank, spec), given.ranks)
+    results = launch(functools.partial(on_rank, spec, weights), given.ranks)
     print(f"{spec.name}: {model_bytes / MIB:.1f} MiB of weights, under fsdp. All is measured.")
-    print(f"One process, with from_pretrained: first loss {expected:.7f}")
+    print(f"One process: first loss {expected:.7f}; built in {build_s:.1f} s of CPU time")
     for rank, result in enumerate(results):
         print(
             f"Rank {rank}: first loss {result['loss']:.7f}; tensors peak at "
             f"{result['peak'] / MIB:.1f} MiB ({result['peak'] / model_bytes:.1%}) and end at "
             f"{result['kept'] / MIB:.1f} MiB; the process grows by {result['grown'] / MIB:.0f} MiB"
+            f"; parallelize takes {result['cpu_s']:.1f} s of CPU time"
         )
     is_same = all(abs(r["loss"] - expected) <= LOSS_TOLERANCE * abs(expected) for r in results)
     is_lean = all(result["peak"] <= MOST_SHARE * model_bytes for result in results)
@@ -58,29 +63,40 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0 if is_same and is_lean else 1
 
 
-def one_process(job: Job) -> tuple[float, int]:
-    """The first loss, and the size of the weights. Eval mode keeps dropout out of both losses."""
+def one_process(job: Job) -> tuple[float, int, float]:
+    """The first loss, the size of the weights, and the time to build them. Eval mode keeps dropout
+    out of both losses."""
+    started_s = time.process_time()
     model = job.model().eval()
+    build_s = time.process_time() - started_s
     with torch.no_grad():
         loss = model(**job.batch).loss
-    return float(loss), sum(parameter.nbytes for parameter in model.parameters())
+    return float(loss), sum(parameter.nbytes for parameter in model.parameters()), build_s
 
 
-def on_rank(spec: HubSpec) -> list[dict[str, float]]:
-    job = spec.load(weights=False)
+def on_rank(spec: HubSpec, weights: Path | None) -> list[dict[str, float]]:
+    job = _fresh_job(spec)
+
+    def build() -> torch.nn.Module:
+        return job.model().eval()
+
     # Planning first keeps its imports and its own memory out of the process's growth.
-    chosen = _from_first(plan(job.model().eval(), job.batch, loss_fn=job.loss_fn, mode="fsdp"))
-    before = _resident_bytes("VmRSS:")
+    chosen = _from_first(plan(build, job.batch, loss_fn=job.loss_fn, mode="fsdp"))
+    before, started_s = _resident_bytes("VmRSS:"), time.process_time()
     with LiveTensors(()) as tensors:
-        model = job.model().eval()
-        weights = hf_files.sliceable_weights(model, spec.name)
-        parallel = parallelize(model, job.batch, plan=chosen, loss_fn=job.loss_fn, weights=weights)
+        parallel = parallelize(build, job.batch, plan=chosen, loss_fn=job.loss_fn, weights=weights)
     result = {
         "peak": tensors.peak,
         "kept": tensors.now,
         "grown": _resident_bytes("VmHWM:") - before,
+        "cpu_s": time.process_time() - started_s,
     }
     return ranks.tell_all(result | {"loss": float(parallel.forward_backward(job.batch))})
+
+
+def _fresh_job(spec: HubSpec) -> Job:
+    """Its function builds the whole model on the CPU, from a seed."""
+    return hf.job_from_config(spec.config(), batch=spec.batch, seq=spec.seq, seed=spec.seed)
 
 
 def _from_first(own: Plan) -> Plan:

@@ -16,7 +16,7 @@ from unittest import mock
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from executor.replay import (
@@ -35,6 +35,7 @@ from planner.torch_internals import DispatchMode, flatten, unflatten, unwatched
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _DRAWS = "normal uniform random bernoulli exponential cauchy log_normal geometric"
 _FILLS = {f"{name}_" for name in f"copy fill zero {_DRAWS} _no_grad_trunc_normal".split()}
+_UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _OP_BYTES = 2048  # about what one recorded op takes
 _FEW_WRITES = 256
 # These go around the dispatcher: to read values, to take a tensor's memory, or to copy Python data.
@@ -54,6 +55,7 @@ class Tape(DispatchMode):
     def __init__(self, *, is_exact: bool, meta_is_cpu: bool) -> None:
         super().__init__()
         self.is_exact, self.meta_is_cpu = is_exact, meta_is_cpu
+        self.has_emptied = False  # as `to_empty` does: the meta device has lost what was written
         self._hollow: WeakKeyDictionary[Storage, Contents] = WeakKeyDictionary()
         self._realised: WeakKeyDictionary[Storage, Storage] = WeakKeyDictionary()
         self._borrowed: WeakKeyDictionary[Storage, Contents] = WeakKeyDictionary()
@@ -63,6 +65,7 @@ class Tape(DispatchMode):
         # So seeding, saving and restoring it need no handling either.
         self._tokens: dict[bytes, Draw | Tensor] = {}
         self._generators: dict[int, torch.Generator] = {}
+        self._older: list[Any] = []  # real tensors, and their modules, from before the recording
         self._is_paused, self._lock = True, threading.RLock()
 
     @contextlib.contextmanager
@@ -79,7 +82,7 @@ class Tape(DispatchMode):
             start(thread)
 
         try:
-            self._is_paused = False
+            self._older, self._is_paused = _real_objects(), False
             with (
                 mock.patch.object(torch.nn.init, "_no_grad_trunc_normal_", as_one_op),
                 mock.patch.object(threading.Thread, "start", start_followed),
@@ -125,6 +128,9 @@ class Tape(DispatchMode):
             is_deferred = storage in self._hollow and storage not in self._realised
             return View.of(tensor, self._hollow[storage]) if is_deferred else None
 
+    def is_unset(self, tensor: Tensor) -> bool:
+        return (view := self.view(tensor)) is not None and view.contents.is_unset
+
     def adopt(self, tensor: Tensor, view: View | None) -> None:
         """Turn a meta tensor into a hollow one in place, with the values of `view` or else none."""
         with self.paused():
@@ -135,13 +141,16 @@ class Tape(DispatchMode):
             _swap(tensor, _hollow_tensor(View.of(tensor, self._hollow[storage]), storage))
 
     def finish(self, to_meta: Iterable[Tensor]) -> None:
-        """Move these to the meta device in place, and give all other hollow tensors memory."""
+        """Move these to the meta device in place, and give all other hollow tensors memory.
+        So does what had memory before, such as a model that the code only converted."""
         with self.paused():
+            older = {id(tensor) for each in self._older for tensor in _own_tensors(each)}
             twins = functools.cache(lambda contents: Storage(contents.nbytes, device=_META))
             for tensor in to_meta:
-                if view := self.view(tensor):
+                if id(tensor) not in older and (view := self.view(tensor)):
                     _swap(tensor, view.on(twins(view.contents)))
             self._adopted.clear()
+            self._older.clear()
             for tensor in self._live_tensors() if self._hollow else ():
                 tensor.data = self.real(tensor, keep=True)
 
@@ -183,7 +192,7 @@ class Tape(DispatchMode):
         with self.paused():
             if name == "lift_fresh":
                 return self.real(args[0], keep=True)
-            if func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags:
+            if func.is_view or name in _UNMARKED_VIEWS or torch.Tag.inplace_view in func.tags:
                 with _natively() if _storage(args[0]) in self._hollow else contextlib.nullcontext():
                     return func(*args, **kwargs)
             if self.meta_is_cpu and kwargs.get("device") == _META:
@@ -213,6 +222,8 @@ class Tape(DispatchMode):
         device = kwargs.get("device") or (tensors[0].device if tensors else _CPU)
         if device == _META and not any(map(self.view, written)):
             return call(lambda x: _meta_twin(x) if _storage(x) in self._hollow else x)
+        if _reads_only_shape(name) and device == _CPU and tensors[0].is_meta:
+            self.has_emptied, tensors = True, tensors[1:]
         is_plain = device == _CPU and all(_storage(x) is not _NONE for x in tensors)
         is_aten = getattr(func, "namespace", "aten") == "aten"
         if is_plain and is_aten and all(map(self._defers, written)):
@@ -222,7 +233,7 @@ class Tape(DispatchMode):
             try:
                 outputs, form = flatten(on_meta())
             except Exception:  # it has no meta kernel, or its sizes depend on values
-                outputs, form = [NotImplemented], None
+                outputs, form = flatten(None)
             if "out" in kwargs and [x.shape for x in written] == [getattr(outputs[0], "shape", 0)]:
                 self._record(func, "out", leaves, structure, written, [], generator)
                 return written[0]
@@ -249,12 +260,15 @@ class Tape(DispatchMode):
         outputs: list[Tensor],
         generator: torch.Generator | None,
     ) -> list[Tensor]:
+        if _reads_only_shape(name):
+            leaves = [
+                View.of(leaves[0], Contents(leaves[0].untyped_storage().nbytes())),
+                *leaves[1:],
+            ]
         op = Op(func, [self._read(x) if isinstance(x, Tensor) else x for x in leaves], structure)
         views = [leaf for leaf in op.leaves if isinstance(leaf, View)]
         filled = None
-        if name.endswith("_like") or name.startswith("new_"):
-            views[0].contents = Contents(views[0].contents.nbytes)
-        elif name in _FILLS or name == "out":
+        if name in _FILLS or name == "out":
             filled = self._hollow[written[0].untyped_storage()]
             target, *others = (view for view in views if view.contents is filled)
             if others:
@@ -276,7 +290,7 @@ class Tape(DispatchMode):
         return [_hollow_tensor(view, self._new_storage(view.contents)) for view in op.results]
 
     def _new_storage(self, contents: Contents) -> Storage:
-        storage = torch._C._construct_storage_from_data_pointer(0, _CPU, contents.nbytes)
+        storage: Any = torch._C._construct_storage_from_data_pointer(0, _CPU, contents.nbytes)
         self._hollow[storage] = contents
         return storage
 
@@ -287,7 +301,8 @@ class Tape(DispatchMode):
         storage = tensor.untyped_storage()
         storage = self._realised.get(storage, storage)
         if storage in self._exposed:
-            return View.of(tensor, Contents(storage.nbytes(), known=storage.clone()))
+            tensor = self.real(tensor, keep=False).clone()
+            storage = tensor.untyped_storage()
         contents = self._borrowed.setdefault(storage, Contents(storage.nbytes(), known=storage))
         return View.of(tensor, contents)
 
@@ -299,7 +314,7 @@ class Tape(DispatchMode):
         start = position if self.is_exact else token
         op.draw = Draw(op, generator, start, len(self._tokens), filled)
         self._tokens[state_key(generator)] = op.draw if self.is_exact else position
-        self._generators[generator._cdata] = generator
+        self._generators[generator._cdata] = generator  # type: ignore[attr-defined]
 
 
 class _AroundDispatcher(TorchFunctionMode):
@@ -326,6 +341,9 @@ class _AroundDispatcher(TorchFunctionMode):
             twin.requires_grad_(tensor.requires_grad)
             vars(twin).update(copy.deepcopy(vars(tensor), memo))
             return twin
+        if name in _FROM_DATA and args and isinstance(args[0], Storage):  # a mapped file, say
+            with tape.paused():
+                return func(*args, **kwargs)
         if name in _FROM_DATA:
             if tape.meta_is_cpu:
                 kwargs["device"] = _CPU
@@ -342,8 +360,28 @@ def _elements(tape: Tape, data: Any) -> Any:
 def _storage(value: Any) -> Storage:
     kind = type(value)
     is_plain = issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
-    is_dense = is_plain and value.layout == torch.strided and not value.is_quantized
-    return value.untyped_storage() if is_dense and value.is_cpu and not value.is_nested else _NONE
+    is_dense = is_plain and torch._C._has_storage(value) and value.layout == torch.strided
+    is_dense = is_dense and value.is_cpu and not (value.is_quantized or value.is_nested)
+    return value.untyped_storage() if is_dense else _NONE
+
+
+def _real_objects() -> list[Any]:
+    found = (each for each in gc.get_objects() if issubclass(type(each), (Tensor, nn.Module)))
+    with unwatched():
+        return [each for each in found if {x.is_cpu for x in _own_tensors(each)} == {True}]
+
+
+def _own_tensors(holder: Any) -> list[Tensor]:
+    if issubclass(type(holder), Tensor):
+        return [holder] if type(holder).__torch_dispatch__ is Tensor.__torch_dispatch__ else []
+    tables = (vars(holder).get(name, {}) for name in ("_parameters", "_buffers"))
+    return [
+        tensor
+        for table in tables
+        if isinstance(table, dict)
+        for tensor in table.values()
+        if tensor is not None
+    ]
 
 
 def _hollow_tensor(view: View, storage: Storage) -> Tensor:
@@ -351,6 +389,10 @@ def _hollow_tensor(view: View, storage: Storage) -> Tensor:
         tensor = view.on(storage)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+def _reads_only_shape(name: str) -> bool:
+    return name.endswith("_like") or name.startswith("new_")
 
 
 def _takes_memory(output: Any) -> bool:

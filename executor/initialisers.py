@@ -1,6 +1,7 @@
 """Runs a model's own initialisers, or the user's `init`, for some of its tensors."""
 
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from planner import torch_internals
-from planner.capture.slots import Slot
+from planner.capture.slots import Slot, tensor_slots
 
 _RESETS = ("reset_parameters", "_reset_parameters")
 _APPLIED = "_init_weights"  # takes a module, and is called with each one below its owner
@@ -24,9 +25,10 @@ class _Call(NamedTuple):
 
 def is_transformers_model(model: nn.Module) -> bool:
     """Whether its `_init_weights` knows all its modules, which it doesn't with adapters in it."""
+    if not _from_transformers(model):
+        return False
     packages = {_package(each) for each in model.modules() if _from_transformers(each)}
-    packages |= {"torch", "transformers"}
-    return _from_transformers(model) and all(_package(x) in packages for x in model.modules())
+    return set(map(_package, model.modules())) <= {"torch", "transformers", *packages}
 
 
 def run_initialisers(model: nn.Module, slots: Mapping[str, Slot], names: Collection[str]) -> None:
@@ -52,6 +54,17 @@ def run_initialisers(model: nn.Module, slots: Mapping[str, Slot], names: Collect
         slot.put(slot.tensor)
 
 
+def set_from_config(model: nn.Module, unset: Mapping[str, torch.Tensor]) -> None:
+    """What a transformers model's initialisers leave out, another one from its config has."""
+    left = dict(unset)
+    for path, module in model.named_modules():
+        prefix = f"{path}." if path else ""
+        if is_transformers_model(module) and any(name.startswith(prefix) for name in left):
+            for name, slot in tensor_slots(type(module)(copy.deepcopy(module.config))).items():
+                if prefix + name in left and left[prefix + name].shape == slot.tensor.shape:
+                    left.pop(prefix + name).copy_(slot.tensor)
+
+
 def sparing_others(
     slots: Mapping[str, Slot], names: Collection[str]
 ) -> contextlib.AbstractContextManager[None]:
@@ -63,8 +76,8 @@ def _copies_in(places: Iterable[tuple[dict[str, torch.Tensor], str]]) -> Iterato
     held = [(table, key, table[key]) for table, key in places]
     try:
         for table, key, tensor in held:
-            copy, is_parameter = tensor.detach().clone(), isinstance(tensor, nn.Parameter)
-            table[key] = nn.Parameter(copy, tensor.requires_grad) if is_parameter else copy
+            clone, is_parameter = tensor.detach().clone(), isinstance(tensor, nn.Parameter)
+            table[key] = nn.Parameter(clone, tensor.requires_grad) if is_parameter else clone
         yield
     finally:
         for table, key, tensor in held:

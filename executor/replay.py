@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 
+from executor.heap import return_freed_memory
 from planner import torch_internals
 
 Storage = torch.UntypedStorage
 
 _KEPT_BYTES = 64  # a result this small, such as a norm over all weights, is computed only once
+_MOST_RUNS = 32  # and so is one that is asked for again and again, as in a loop over its rows
+_LARGE_BYTES = 2**20
 _TWISTER = slice(24, 24 + 624 * 8)  # the Mersenne Twister's words in a CPU generator's state
 
 
@@ -61,6 +64,7 @@ class Op:
     writes: dict[Contents, Contents] = field(default_factory=dict)  # before, and after
     results: list[View] = field(default_factory=list)
     draw: "Draw | None" = None
+    runs: int = 0
 
     @property
     def reads(self) -> list[Contents]:
@@ -69,6 +73,9 @@ class Op:
     def run(self, storages: dict[Contents, Storage]) -> Iterator[tuple[Contents, Storage]]:
         leaves = [x.on(storages[x.contents]) if isinstance(x, View) else x for x in self.leaves]
         args, kwargs = torch_internals.unflatten(leaves, self.structure)
+        self.runs += 1
+        if any(contents.nbytes >= _LARGE_BYTES for contents in storages):
+            return_freed_memory()
         generator = self.draw.generator if self.draw else torch.default_generator
         state, dtype = generator.get_state(), torch.get_default_dtype()
         try:
@@ -164,15 +171,15 @@ def replay(wanted: Contents, filler: int = 0) -> Storage:
         storage = live[contents] if contents.known is None else contents.known
         return storage.clone() if to_write else storage
 
-    def keep(results: Iterator[tuple[Contents, Storage]]) -> None:
-        for contents, storage in results:
-            if is_certain and contents.nbytes <= _KEPT_BYTES:
+    def run(op: Op) -> None:
+        for contents, storage in op.run({x: take(x, x in op.writes) for x in op.reads}):
+            if is_certain and (contents.nbytes <= _KEPT_BYTES or op.runs > _MOST_RUNS):
                 contents.known = storage
             elif uses[contents]:
                 live[contents] = storage
 
     for op in ops:
-        keep(op.run({contents: take(contents, contents in op.writes) for contents in op.reads}))
+        run(op)
     return take(wanted, to_write=True)
 
 

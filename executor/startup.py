@@ -18,7 +18,13 @@ from executor.checkpoint_keys import Matched, Translate, listed, match
 from executor.collectives import local_part
 from executor.deferred import Tape
 from executor.grid import Grid
-from executor.initialisers import is_transformers_model, run_initialisers, sparing_others
+from executor.heap import return_freed_memory
+from executor.initialisers import (
+    is_transformers_model,
+    run_initialisers,
+    set_from_config,
+    sparing_others,
+)
 from executor.outcomes import describe_exception
 from executor.replay import Draw, View, catch_up, ops_behind, replay, state_key, true_state
 from executor.seeded import seeded
@@ -28,8 +34,9 @@ from planner.capture.slots import tensor_slots
 from planner.kinds import PARAMETER
 
 Model = nn.Module | Callable[[], nn.Module]
-Init = Callable[[nn.Module], object] | Literal["default"] | None
+Init = Callable[[nn.Module], Any] | Literal["default"] | None
 
+_EMPTIED = "_built_without_values"
 _PIECE_BYTES = 64 * 2**20  # of a broadcast, which passes through the device
 _SILENCE_S = 10.0  # while it draws, rank 0 reports this often, so that no rank times out
 
@@ -66,8 +73,16 @@ def _build(model: object, *, is_exact: bool) -> _Built:
         tape = Tape(is_exact=is_exact, meta_is_cpu=meta_is_cpu)
         with _explained("building the model"), tape.recording():
             built = _called(model)
-        on_meta = _on_meta(built)
-        return _Built(built, tape, _finish(built, tape), on_meta)
+        on_meta, values = _on_meta(built), _finish(built, tape)
+        for name, slot in tensor_slots(built).items():
+            if name in on_meta and hasattr(slot.tensor, _EMPTIED):
+                raise ShardwrightError(
+                    f"the model's function returned the '{name}' of an earlier call, whose values "
+                    "weren't kept. Have it build a new model each time."
+                )
+            if name in values:
+                setattr(slot.tensor, _EMPTIED, True)
+        return _Built(built, tape, values, on_meta)
 
     state = torch.get_rng_state()
     if not (first := run(meta_is_cpu=False)).on_meta:
@@ -100,10 +115,10 @@ def _on_meta(model: nn.Module) -> set[str]:
 
 def _finish(model: nn.Module, tape: Tape) -> dict[str, View]:
     slots = tensor_slots(model)
-    values = {name: view for name, slot in slots.items() if (view := tape.view(slot.tensor))}
+    views = {name: view for name, slot in slots.items() if (view := tape.view(slot.tensor))}
     with _explained("building the model"):
-        tape.finish(slots[name].tensor for name in values)
-    return values
+        tape.finish(slots[name].tensor for name in views)
+    return {name: view for name, view in views.items() if slots[name].tensor.is_meta}
 
 
 @contextlib.contextmanager
@@ -127,7 +142,8 @@ class Startup:
         # With a checkpoint, the few tensors that it lacks aren't worth drawing all the others.
         built = _build(model, is_exact=weights is None)
         self.model, self._tape, self._values = built.model, built.tape, built.values
-        self._slots, self._any_on_meta = tensor_slots(self.model), bool(built.on_meta)
+        self._slots = tensor_slots(self.model)
+        self._was_on_meta = bool(built.on_meta) or built.tape.has_emptied
         if init is not None and not built.on_meta:
             raise ShardwrightError(
                 "init= is for tensors on the meta device, and the model has none. Leave it out, "
@@ -147,12 +163,12 @@ class Startup:
                 'weights=, or init=: a function to apply to each module, or "default" for the '
                 "modules' own initialisers."
             )
-        unset = [name for name in wanted if name in unknown or self._is_unset(name)]
+        unset = unknown + self._unset() * self._was_on_meta
         if unset or (wanted and init):
             self._initialise(wanted if init == "default" else unset, wanted, init, seed)
-        self._values = {n: x for n, x in self._values.items() if n not in self.matched.entries}
-        if unset := [n for n in self._values if self._is_unset(n) and self._must_be_set(n)]:
+        if unset := list(filter(self._must_be_set, self._unset())):
             raise self._refusal(unset)
+        self._values = {n: x for n, x in self._values.items() if n not in self.matched.entries}
 
     @property
     def fingerprint(self) -> str:
@@ -178,6 +194,7 @@ class Startup:
                     part.device, part.dtype, copy=True, memory_format=torch.contiguous_format
                 )
             del whole
+            return_freed_memory()
         if self._values:
             self._settle_generators()
         for name, (entry, *_) in self.matched.entries.items():
@@ -195,17 +212,21 @@ class Startup:
                     self._tape.adopt(slot.tensor, self._values.get(name))
             with torch.no_grad():
                 run_initialisers(self.model, self._slots, by_default)
+                held = {name: self._slots[name].tensor for name in by_default}
+                unset = {n: x for n, x in held.items() if self._tape.is_unset(x)}
+                set_from_config(self.model, unset)
                 if callable(init):
                     with sparing_others(self._slots, set(wanted)):
                         self.model.apply(init)
         self._values, self._slots = _finish(self.model, self._tape), tensor_slots(self.model)
 
-    def _is_unset(self, name: str) -> bool:
-        return self._values[name].contents.is_unset
+    def _unset(self) -> list[str]:
+        unset = (name for name, view in self._values.items() if view.contents.is_unset)
+        return [name for name in unset if name not in self.matched.entries]
 
     def _must_be_set(self, name: str) -> bool:
         """On the CPU, an empty buffer is scratch space."""
-        return self._any_on_meta or self._slots[name].kind == PARAMETER
+        return self._was_on_meta or self._slots[name].kind == PARAMETER
 
     def _last_draw(self, name: str) -> Draw | None:
         draws = (op.draw for op in ops_behind(self._values[name].contents) if op.draw)

@@ -1,6 +1,7 @@
 """Replaying a function's recorded ops gives the very numbers that it gives on the CPU."""
 
 import copy
+import functools
 import io
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,8 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors import safe_open
+from safetensors.torch import save_file
 from small_models import transformer
 from torch import nn
 
@@ -197,9 +200,24 @@ def test_a_pretrained_model_with_a_new_head_and_adapters_is_replayed(tmp_path):
     assert_replays(lambda: load(tmp_path).double())
 
 
+def test_a_mapped_checkpoint_is_not_copied(tmp_path):
+    save_file({"weight": torch.ones(500, 500).half()}, tmp_path / "w")
+
+    def build():
+        model = nn.Linear(500, 500, bias=False)
+        with safe_open(tmp_path / "w", "pt") as file:
+            model.load_state_dict({"weight": file.get_slice("weight")[...]})
+        return model
+
+    with LiveTensors(()) as tensors:
+        outline(build)
+    assert tensors.peak < 1.5 * (tmp_path / "w").stat().st_size
+
+
 def test_an_outline_takes_no_memory_and_no_random_numbers():
     def build():
         model = nn.Sequential(*(nn.Linear(2**19, 2**19) for _ in range(3))).double()
+        model.append(nn.Linear(2**19, 2**19, device="meta").to_empty(device="cpu"))
         nn.init.trunc_normal_(model[0].weight)
         nn.init.orthogonal_(model[1].weight)
         return copy.deepcopy(model)
@@ -233,6 +251,19 @@ def test_tensors_that_outlive_the_function_outside_the_model_are_real():
     model = outline(build)
     assert kept[0].tolist() == [2, 3, 4, 5] and kept[1].weight.tolist() == [1, 1, 1]
     assert kept[2] is model.weight
+
+
+def test_a_model_that_had_values_before_the_function_keeps_them():
+    model = nn.BatchNorm1d(3)
+    assert outline(model.double) is model
+    assert model.weight.tolist() == model.running_var.tolist() == [1, 1, 1]
+
+
+def test_a_function_that_returns_its_first_model_again_is_refused():
+    build = functools.cache(lambda: nn.Linear(2, 2))
+    outline(build)
+    with pytest.raises(ShardwrightError, match="'weight' of an earlier call"):
+        outline(build)
 
 
 def test_a_failure_names_its_line_and_leaves_tensors_that_can_be_printed():

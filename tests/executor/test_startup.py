@@ -321,6 +321,24 @@ def test_a_transformers_model_starts_as_from_config_starts_it(ranks, kind):
     ranks(2).run(work)
 
 
+def test_what_transformers_initialisers_leave_out_comes_from_the_constructor(ranks):
+    class Scaled(transformers.PreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.s = Scale(16, config.base).double()
+            self.post_init()
+
+        def forward(self, x, y):
+            return self.s(x).sum()
+
+    def work():
+        model = on_meta(Scaled, transformers.PreTrainedConfig(base=7.0))
+        start(model)
+        assert_close(model.s.rates, Scale(16, 7.0).rates.double(), 0)
+
+    ranks(2).run(work)
+
+
 def test_init_is_applied_to_each_module_after_its_own_initialiser(ranks):
     def init(module):
         if isinstance(module, nn.Linear):
@@ -478,6 +496,8 @@ def test_what_a_function_leaves_unset_is_initialised_or_refused_unless_it_is_scr
         assert start(lambda: on_meta(build)).module.p.held.tolist() == [3] * 4
         with pytest.raises(ShardwrightError, match="nothing sets all of 'p.held'"):
             start(lambda: holding(nn.Parameter(torch.empty(4))))
+        with pytest.raises(ShardwrightError, match="nothing sets all of 's.weight'.*'s.rates'"):
+            start(lambda: on_meta(lambda: classifier(s=Scale(32))).to_empty(device="cpu"))
 
     ranks(2).run(work)
 

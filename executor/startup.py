@@ -89,7 +89,9 @@ def _build(model: object, *, is_exact: bool) -> _Built:
         return first
     torch.set_rng_state(state)
     second = run(meta_is_cpu=True)
-    return _Built(second.model, second.tape, second.values, first.on_meta)
+    # What `torch.tensor` makes from Python data, as batch norm's count, is real this time.
+    on_meta = first.on_meta & {*second.values, *second.on_meta}
+    return _Built(second.model, second.tape, second.values, on_meta)
 
 
 def _called(function: Any) -> nn.Module:

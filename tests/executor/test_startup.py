@@ -471,14 +471,16 @@ def test_a_function_gives_the_numbers_that_it_gives_on_rank_0s_cpu(ranks, size):
     ranks(size).run(work)
 
 
-@pytest.mark.parametrize("kind", ["own", "llama"])
+@pytest.mark.parametrize("kind", ["own", "llama", "batch norm"])
 def test_a_function_that_builds_on_the_meta_device_gives_the_cpus_numbers_too(ranks, kind):
     def build():
         random.seed(0)
+        if kind == "batch norm":
+            return classifier(lambda net, h: net.norm(h), norm=nn.BatchNorm1d(32))
         return Constructed() if kind == "own" else with_adapters(transformer(kind).double())
 
     def work():
-        batch = rows() if kind == "own" else tokens()
+        batch = tokens() if kind == "llama" else rows()
         for function in (lambda: on_meta(build), lambda: build().to("meta")):
             torch.manual_seed(0)
             reference = build()

@@ -10,10 +10,12 @@ from executor.passes import Results, run_passes
 from planner.adapt import adapt, as_planned
 from planner.graph import Graph
 from planner.plan import Plan, Program
-from planner.recent import MOST_ITEMS, Recent
+from planner.recent import Recent
 from planner.symbolic import concrete
 
 Work = Callable[[Fetch, int, int], Results]  # it takes the seed and the step's number too
+
+_MOST_COMPILED = 64  # each is for one shape, and its kernels stay in any case
 
 
 @dataclasses.dataclass
@@ -25,11 +27,11 @@ class Programs:
     compiles: bool
 
     def __post_init__(self) -> None:
-        self._works: Recent[Hashable, Work] = Recent(MOST_ITEMS) if self.compiles else Recent()
+        self._works: Recent[Hashable, Work] = Recent(_MOST_COMPILED) if self.compiles else Recent()
 
     def work_for(self, whole: Graph, split: frozenset[int]) -> Work:
         """`split` has the inputs of which each rank passes only its own rows."""
-        key = whole, split, self.compiles and concrete(whole.input_shapes)  # compiled for one shape
+        key = whole, split, self.compiles and concrete(whole.input_shapes)
         work = self._works.items.get(key)
         if work is None:
             graph = as_planned(self.plan, whole.concrete() if self.compiles else whole)

@@ -19,6 +19,7 @@ from planner.graph import Graph, Op, Use, Value
 from planner.plan import Peaks, PlannedInput, PlannedOp, PlannedOutput, Program, SameEnd
 from planner.prefetch import Prefetch, longest_collective, overlaps
 from planner.pricing import Cost, price
+from planner.recent import graph_cache
 from planner.rules import factors_of
 from planner.schedule import Schedule, Way, carried, operands
 from planner.setting import Assignment, Setting
@@ -202,7 +203,7 @@ class _Writer:
         return Memory(**{kind: after - frees * before})
 
 
-@functools.lru_cache(maxsize=1024)
+@graph_cache(maxsize=1024)
 def _in_convoy(step: Step, aboard: int, mesh: Mesh) -> tuple[Step, ...]:
     """The weights of a convoy share one latency each way."""
     there_s, back_s = (
@@ -213,7 +214,7 @@ def _in_convoy(step: Step, aboard: int, mesh: Mesh) -> tuple[Step, ...]:
     return (replace(step, forward_s=step.forward_s - there_s, backward_s=backward_s),)
 
 
-@functools.lru_cache(maxsize=1024)
+@graph_cache(maxsize=1024)
 def _repeated(steps: tuple[Step, ...], forward: int, backward: int) -> tuple[Step, ...]:
     return tuple(replace(step, forward_runs=forward, backward_runs=backward) for step in steps)
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from costmodel.layout import Layout, Shape, local_elements
 from planner import torch_internals
 from planner.kinds import FOR_MICRO_BATCHES
-from planner.symbolic import Symbolic
+from planner.symbolic import Symbolic, tape_of
 
 _PLAIN = frozenset((int, bool, str, type(None), torch.dtype, Symbolic))
 _COMPARABLE = (torch.device, bytes, range)
@@ -99,7 +99,11 @@ class Op:
     def signature(self) -> Signature:
         flags = self.grad_enabled, self.is_view, self.on_host
         key = self.kind, self.target, _freeze(self.args), _freeze(self.outputs), flags
-        return _signatures.get(key) or _signatures.setdefault(key, Signature(self))
+        if found := _signatures.get(key):
+            return found
+        tape = tape_of(key)
+        table: MutableMapping[Hashable, Signature] = tape.interned if tape else _signatures
+        return table.get(key) or table.setdefault(key, Signature(self))
 
     def twin(self, inputs: tuple[Value, ...], **fields: Any) -> "Op":
         """The same call on other tensors like its own, with new outputs. Far cheaper than a new Op.

@@ -1,8 +1,7 @@
 """Which device holds each expert, as one device sees it."""
 
-import functools
-
 from costmodel.layout import Axes, Shape, chunk_size, local_shape
+from planner.recent import graph_cache
 from planner.rules.factors import Factors
 from planner.rules.rule import Routing
 from planner.strategies import Strategy
@@ -13,7 +12,7 @@ def routed_axes(strategy: Strategy) -> Axes:
     return tuple(axis for axis, option in enumerate(strategy.options) if option.routed)
 
 
-@functools.lru_cache(maxsize=4096)
+@graph_cache(maxsize=4096)
 def routing(
     factors: Factors, factor: str, strategy: Strategy, mesh: Shape, coordinates: Axes | None = None
 ) -> Routing:

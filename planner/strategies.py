@@ -1,12 +1,12 @@
 """The ways to run one op on a mesh: an option for each axis, and the layouts that follow."""
 
-import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from costmodel.layout import PARTIAL, REPLICATE, Layout, Placement, Shape, is_valid
+from planner.recent import graph_cache
 from planner.rules.factors import DEALT, Dims, Factors
 
 
@@ -69,7 +69,7 @@ def partial_options(factors: Factors) -> list[Option]:
     return [Option(partial=group if isinstance(group, tuple) else (group,)) for group in groups]
 
 
-@functools.lru_cache(maxsize=65536)
+@graph_cache(maxsize=65536)
 def placements(factors: Factors, option: Option) -> tuple[Placement, ...]:
     """What an option does to each operand, and then to each result."""
     leaves_sum = bool(option.partial) or option.factor in factors.summed
@@ -88,7 +88,7 @@ def placements(factors: Factors, option: Option) -> tuple[Placement, ...]:
     return (*operands, *(place(dims, leaves_sum) for dims in factors.results))
 
 
-@functools.lru_cache(maxsize=262144)
+@graph_cache(maxsize=262144)
 def strategy(factors: Factors, options: tuple[Option, ...], mesh: Shape) -> Strategy | None:
     """The strategy of these nested options, if the factors' sizes allow it."""
     sizes = tuple(factors.sizes[factor] for factor in factors.splittable)
@@ -123,7 +123,7 @@ def _may_deal(factors: Factors, options: tuple[Option, ...], mesh: Shape) -> boo
     return is_alone and factors.sizes[DEALT] % mesh[names.index(DEALT)] > 0
 
 
-@functools.lru_cache(maxsize=8192)
+@graph_cache(maxsize=8192)
 def strategies(
     factors: Factors, by_axis: tuple[tuple[Option, ...], ...], mesh: Shape
 ) -> tuple[Strategy, ...]:

@@ -8,6 +8,7 @@ from costmodel.layout import Placement
 from planner.expert_splits import expert_splits
 from planner.graph import Graph, Op, Value
 from planner.kinds import ATTENTION, EXPERT, INPUT
+from planner.recent import graph_cache
 from planner.rules import factors_of
 from planner.rules.attention import QUERY_HEADS
 from planner.rules.factors import DEALT, Factors
@@ -18,14 +19,14 @@ Marks = dict[Op, frozenset[Option]]
 _Split = tuple[frozenset[Option], tuple[tuple[int, Placement], ...]]
 
 
-@functools.lru_cache(maxsize=65536)
+@graph_cache(maxsize=65536)
 def _split(factors: Factors, option: Option, plain_too: bool) -> _Split:
     held = enumerate(placements(factors, option))
     shards = ((at, x) for at, x in held if x.is_shard and (plain_too or x.outer > 1))
     return frozenset([option]), tuple(shards)
 
 
-@functools.lru_cache(maxsize=65536)
+@graph_cache(maxsize=65536)
 def _split_at(factors: Factors, position: int, shard: Placement, plain_too: bool) -> _Split | None:
     """The one that gives this shard to one of the op's tensors."""
     option = option_at(factors, (*factors.operands, *factors.results)[position], shard)
@@ -64,7 +65,7 @@ def spread(graph: Graph, seeds: Iterable[tuple[Op, Option]], *, plain_too: bool 
     return marks
 
 
-@functools.lru_cache(maxsize=16384)
+@graph_cache(maxsize=16384)
 def _cutting(factors: Factors) -> tuple[Option, ...]:
     """The plain options that are an inner sub-dimension of one of the op's tensors."""
     options = map(Option, factors.splittable)

@@ -15,7 +15,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 _T = TypeVar("_T")
@@ -59,6 +59,7 @@ class Tape:
 
     def __init__(self) -> None:
         self.entries: list[_Entry] = []
+        self.interned: dict[Hashable, Any] = {}  # by keys that a global table would keep alive
         self._results: dict[Hashable, Any] = {}
         self._sizes: list[Symbolic] = []
 
@@ -172,40 +173,45 @@ def guarded(function: Callable[..., _T], *args: Hashable) -> _T:
     return tape.apply(function, *args, is_guard=True) if tape else function(*args)
 
 
-def concrete(tree: _T) -> _T:
-    """With the current value in the place of each symbolic number. That is no guard."""
-    return _mapped(tree, operator.attrgetter("value"), {})
-
-
 def tape_of(tree: Any) -> Tape | None:
     """None if it holds no symbolic number."""
-    found: list[Symbolic] = []
-    _mapped(tree, found.append, {})
-    return found[0].tape if found else None
+    if type(tree) is Symbolic:
+        return tree.tape
+    parts = (part for part in _parts(tree) if type(part) not in _LEAVES)
+    return next(filter(None, map(tape_of, parts)), None)
 
 
-def _mapped(tree: Any, function: Callable[[Symbolic], Any], seen: dict[int, Any]) -> Any:
-    """Looks into containers and frozen dataclasses, and copies only those that change."""
+def concrete(tree: _T) -> _T:
+    """With the current value in the place of each symbolic number. That is no guard."""
+    result: _T = _concrete(tree, {})
+    return result
+
+
+def _concrete(tree: Any, seen: dict[int, Any]) -> Any:
+    """It copies only what changes, and an object that occurs twice only once."""
     kind: Any = type(tree)
     if kind is Symbolic:
-        return function(tree)
-    if id(tree) in seen:
-        return seen[id(tree)]
-    if isinstance(tree, tuple | list | frozenset):
-        old = list(tree)
-    elif kind is dict:
-        old = [*tree, *tree.values()]
-    else:
-        old = [getattr(tree, name) for name in _fields(kind)]
-    new = [x if type(x) in _LEAVES else _mapped(x, function, seen) for x in old]
-    if all(map(operator.is_, old, new)):
-        result = tree
-    elif kind is dict:
-        result = dict(zip(new[: len(tree)], new[len(tree) :], strict=True))
-    else:
-        result = kind(new) if kind in (tuple, list, frozenset) else kind(*new)
-    seen[id(tree)] = result
-    return result
+        return tree.value
+    if id(tree) not in seen:
+        old = _parts(tree)
+        new = [part if type(part) in _LEAVES else _concrete(part, seen) for part in old]
+        if all(map(operator.is_, old, new)):
+            seen[id(tree)] = tree
+        elif kind is dict:
+            seen[id(tree)] = dict(zip(new[: len(tree)], new[len(tree) :], strict=True))
+        else:
+            seen[id(tree)] = kind(new) if kind in (tuple, list) else kind(*new)
+    return seen[id(tree)]
+
+
+def _parts(tree: Any) -> Sequence[Any]:
+    """Of a container or a frozen dataclass."""
+    kind: Any = type(tree)
+    if isinstance(tree, tuple | list):
+        return tree
+    if kind is dict:
+        return [*tree, *tree.values()]
+    return [getattr(tree, name) for name in _fields(kind)]
 
 
 @functools.lru_cache(maxsize=256)

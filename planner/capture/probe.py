@@ -6,6 +6,7 @@ import torch
 
 from planner import torch_internals
 from planner.graph import Autograd, Op, Value, map_leaves, result_tensors
+from planner.recent import clear_on_eviction
 from planner.symbolic import concrete
 
 Findings = tuple[Autograd, tuple[bool, ...]]  # and which outputs require grad
@@ -13,6 +14,7 @@ Findings = tuple[Autograd, tuple[bool, ...]]  # and which outputs require grad
 _MOST_CACHED = 20_000
 _NO_GRADIENT = Autograd()
 _cache: dict[Hashable, Findings] = {}
+clear_on_eviction(_cache.clear)
 
 
 def probe(op: Op) -> Findings:

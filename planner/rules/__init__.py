@@ -9,6 +9,7 @@ from costmodel.errors import ShardwrightError
 from planner import kinds
 from planner.capture.opaque import Apply
 from planner.graph import Op
+from planner.recent import clear_on_eviction
 from planner.rules import (  # noqa: F401 (importing a family registers its rules)
     attention,
     convolution,
@@ -29,6 +30,7 @@ from planner.rules.rule import RULES, Rule, dims, uniform, words
 _MOST_CACHED = 20_000
 _USER_RULES: dict[Hashable, Rule] = {}
 _by_signature: dict[Hashable, Factors] = {}
+clear_on_eviction(_by_signature.clear)
 
 # For an op that has no rule, and so runs whole on every device.
 UNSPLIT = Rule("")

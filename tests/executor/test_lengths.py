@@ -1,5 +1,6 @@
 """Batches of many lengths, which share a few lowered programs."""
 
+import gc
 import random
 from unittest import mock
 
@@ -14,6 +15,8 @@ from torch import nn
 import shardwright
 from executor import programs
 from executor.parallel import full_gradients
+from planner import recent
+from planner.symbolic import Tape
 
 
 def encoder(dropout=0.0):
@@ -87,6 +90,26 @@ def test_split_experts_take_any_number_of_tokens(ranks):
         batches = [(floats(count, 8), floats(count, 8)) for count in (8, 14, 22, 9, 13, 30, 1)]
         pins = {"experts": ((2, 1), (2, 1), (2, 1), (2, 1, 1), (2, 1, 1))}
         assert_trains_alike(mixtures.by_hand(), batches, pins=pins)
+
+    ranks(2).run(work)
+
+
+def test_lengths_that_share_no_program_leave_nothing_behind(ranks):
+    def forward(net, x):
+        return net.layer(x).tanh().mean()
+
+    def alive():
+        gc.collect()
+        return sum(type(each) is Tape for each in gc.get_objects())
+
+    def work():
+        model = Net(forward, layer=nn.Linear(8, 8)).double()
+        parallel = shardwright.parallelize(model, floats(4, 8), cluster=cluster(), micro_batches=2)
+        before = alive()
+        with mock.patch.object(recent, "_MOST_OPS", 0):
+            for rows in range(6, 46):  # the count of micro-batches reads the rows
+                parallel.forward_backward(floats(rows, 8))
+        assert alive() <= before + 10
 
     ranks(2).run(work)
 

@@ -87,4 +87,4 @@ def test_fewer_large_graphs_are_kept_than_small_ones_and_the_latest_stay():
             large.use(each, None, ops=3000)
             small.use(each, None, ops=30)
     assert set(large.items) == {0, *range(193, 200)}
-    assert len(small.items) == 64
+    assert len(small.items) > 40

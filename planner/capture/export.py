@@ -23,7 +23,7 @@ from planner.capture.sets import sorted_sets
 from planner.capture.slots import Slot, tensor_slots
 from planner.capture.tracer import HOOK_ADVICE, Tracer
 from planner.capture.updates import Update, changes, undo, update_for
-from planner.capture.walk import ATOMS, Walk
+from planner.capture.walk import ATOMS, Walk, tensor_attributes
 from planner.collector import paused
 from planner.kinds import PARAMETER
 
@@ -60,11 +60,6 @@ class Subject:
         if self.mixes and dtype in (torch.bfloat16, torch.float16):
             dtype = torch.float32
         return shape, dtype, slot.tensor.requires_grad
-
-    def parameters(self, slots: Mapping[str, Slot]) -> list[tuple[str, torch.Tensor]]:
-        """Those of now, and those that they replaced, which the model's code may still hold."""
-        own = [(name, slot.tensor) for name, slot in slots.items() if slot.kind == PARAMETER]
-        return [*own, *self.former_parameters.items()]
 
     def roots(self) -> list[tuple[str, Any]]:
         """Where forward's Python state starts, but for the globals of its functions."""
@@ -199,12 +194,14 @@ def _run(
     inputs: Sequence[torch.Tensor],
     pinned: Sequence[str],
 ) -> list[torch.Tensor]:
-    real = subject.parameters(slots)
+    parameters = {name: slot.tensor for name, slot in slots.items() if slot.kind == PARAMETER}
+    real = [*parameters.items(), *subject.former_parameters.items()]
     stand_ins = {id(tensor): state[name] for name, tensor in real if name in state}
     with contextlib.ExitStack() as stack:
         for name, slot in slots.items():
             stack.callback(slot.put, slot.tensor)
             slot.put(state[name])
+            vars(state[name]).update(tensor_attributes(slot.tensor) | vars(state[name]))
         listener = Listener(subject.roots())
         stack.callback(undo, listener.walk)
         tracer = Tracer(recorder, listener, stand_ins, pinned, mixes=subject.mixes)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from planner import torch_internals
 from planner.capture.export import Subject
@@ -19,6 +20,7 @@ from planner.collector import paused
 
 Digest = list[tuple[str, Hashable]]
 
+_FEW = 64
 _SWITCHES = {
     "torch's default dtype": torch.get_default_dtype,
     "torch's deterministic mode": torch.are_deterministic_algorithms_enabled,
@@ -36,11 +38,12 @@ class Guard:
         self, subject: Subject, slots: Mapping[str, Slot], reads: Reads, kept: Collection[Any]
     ) -> None:
         self._reads, self._kept = reads, {id(each): each for each in kept}
+        self._subject = subject  # another comes with other parameters
         self._walk, self._digest, self._watch = self._look(subject, slots)
 
     def change(self, subject: Subject, slots: Mapping[str, Slot]) -> str | None:
         """The name of a value that is no longer as it was."""
-        if self._watch.is_unchanged():
+        if subject is self._subject and self._watch.is_unchanged():
             return None
         for place, before in self._walk.places.values():  # most changes need no new walk
             is_other = type(before) in ATOMS and (now := place.read()) is not before
@@ -50,7 +53,7 @@ class Guard:
         for old, new in itertools.zip_longest(self._digest, digest):
             if old != new:
                 return str((new or old)[0])
-        self._walk, self._watch = walk, watch  # the walk keeps the objects that have ids in it
+        self._subject, self._walk, self._watch = subject, walk, watch
         return None
 
     @paused()
@@ -60,7 +63,8 @@ class Guard:
         for slot in slots.values():
             for table, attribute in slot.places:
                 walk.places.pop((id(table), attribute), None)
-        owned = {id(tensor): name for name, tensor in subject.parameters(slots)}
+        owned = {id(tensor): name for name, tensor in subject.former_parameters.items()}
+        owned |= {id(slot.tensor): name for name, slot in slots.items()}
         watch = _watch(walk, owned)
         digest: Digest = [(name, read()) for name, read in _SWITCHES.items()]
         digest += _places(walk)
@@ -100,7 +104,14 @@ def _state(walk: Walk, value: Any) -> Hashable:
 
 
 def _tensor_state(tensor: torch.Tensor) -> Hashable:
-    return torch_internals.version(tensor), tensor.shape, tensor.dtype, tensor.requires_grad
+    """Of one outside the model. Ops take it afresh, but Python may have read its values."""
+    kind, like = type(tensor), (tensor.shape, tensor.dtype, tensor.requires_grad)
+    if kind not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_meta:
+        return like, torch_internals.version(tensor)  # reading a sharded tensor communicates
+    storage = torch_internals.storage_id(tensor)
+    if tensor.numel() <= (_FEW if tensor.is_cpu else 1):  # a write to `.data` isn't counted
+        return like, storage, repr(tensor.tolist())
+    return like, storage, None if kind is nn.Parameter else torch_internals.version(tensor)
 
 
 def _bytes(buffer: Any) -> Hashable:

@@ -55,12 +55,12 @@ class Listener:
 
     def __init__(self, roots: Roots) -> None:
         self.reads, self.draws = Reads(), Draws()
-        self.walk = self.reads.walk(roots, Walk(self.draws.notice))
+        self.walk = self.reads.walk(roots, Walk(self._follows))
         # By ids, as hashing code is slow: the locals whose `__dict__` each function takes.
         self._seen: dict[tuple[int, int], list[str]] = {}
         self._outer = sys.gettrace()  # a debugger's
         self._thread = threading.get_ident()
-        self._importing = False
+        self._is_on = self._importing = False
         self._undo = contextlib.ExitStack()
         self._shadows: dict[str, Any] = {name: self._by_name(name) for name in _BY_NAME}
         self._shadows |= {"vars": self._vars, "next": self._next}
@@ -68,19 +68,25 @@ class Listener:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         with self._undo:
-            sys.settrace(self._on_call)
+            self._resume()
             try:
                 yield
             finally:
-                sys.settrace(self._outer)
+                self.pause()
 
     def pause(self) -> Callable[[], None]:
         """Stops listening, until the function that it returns is called."""
-        was = sys.gettrace()
-        if was != self._on_call:
+        if not self._is_on:
             return lambda: None
+        if (current := sys.gettrace()) != self._on_call:  # forward has stopped in a debugger
+            self._outer = current
+        self._is_on = False
         sys.settrace(self._outer)
-        return lambda: sys.settrace(was)
+        return self._resume
+
+    def _resume(self) -> None:
+        self._is_on = True
+        sys.settrace(self._on_call)
 
     def _on_call(self, frame: types.FrameType, event: Any, argument: Any) -> Any:
         code = frame.f_code
@@ -167,6 +173,12 @@ class Listener:
             resume = self.pause()
             self.walk.add(found=found)
             resume()
+
+    def _follows(self, name: str, value: Any) -> bool:
+        """This walk is for finding writes, and a library's own don't count."""
+        if issubclass(type(value), types.ModuleType):
+            return package(items_of(value).get("__name__")) not in LIBRARIES
+        return self.draws.notice(name, value)
 
     def _is_forward(self) -> bool:
         return threading.get_ident() == self._thread and not self._importing

@@ -92,7 +92,10 @@ def constant_value(recorder: torch_internals.Recorder, fake: torch.Tensor) -> to
                 is_pure = getattr(op, "namespace", "") == "aten" and (
                     torch.Tag.nondeterministic_seeded not in op.tags
                 )
-                if not (is_pure or op is operator.getitem or node.op == "get_attr"):
+                is_literal = node.op == "get_attr" and all(
+                    user.target is aten.lift_fresh_copy.default for user in node.users
+                )
+                if not (is_pure or is_literal or op is operator.getitem):
                     return None
                 nodes.append(node)
                 needed.update(node.all_input_nodes)

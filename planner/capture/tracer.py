@@ -149,10 +149,10 @@ class Tracer(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if self._inside_function:
-            return func(*args, **(kwargs or {}))
         resume = self._listener.pause()  # torch's own work reads nothing of the model's
         try:
+            if self._inside_function:
+                return func(*args, **(kwargs or {}))
             return self._call(func, args, kwargs)
         finally:
             resume()
@@ -239,14 +239,15 @@ class Tracer(TorchFunctionMode):
             return apply(*args, **kwargs)
         if function is CheckpointFunction:  # the same numbers without it
             return args[0](*args[2:])
-        resume = self._listener.pause()
-        # Its Python really runs in each step, so what it reads is no part of the trace.
-        inner = Listener([("function", function), ("arguments", (args, kwargs))])
+        outer, resume = self._listener, self._listener.pause()
+        # Its Python really runs in each step, so what it reads and writes is no part of the trace.
+        self._listener = Listener([("function", function), ("arguments", (args, kwargs))])
         try:
-            with inner.listening():
+            with self._listener.listening():
                 return self._opaque(function, apply, args, kwargs)
         finally:
-            undo(inner.walk)
+            undo(self._listener.walk)
+            self._listener = outer
             resume()
 
     def _opaque(self, function: Any, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -140,12 +140,19 @@ def update_for(
         return None
     for fake in fakes:
         real = constant(fake)
+        if fake is value and real is not None and _is_equal(before, real):
+            return None  # or each step would find a new tensor there, and capture again
         stand_ins[id(fake)] = Withheld(place.name) if real is None else real
     if place.key is CONTENTS and type(value) is list:  # a log, which would never be filled
         old, new = (_count_withheld(x, stand_ins) for x in (before, value))
         if 0 < old < new:
             raise _stored_tensor(place.name)
     return Update(place, copy.deepcopy(value, shared | stand_ins), shared)
+
+
+def _is_equal(old: Any, new: torch.Tensor) -> bool:
+    with torch_internals.unobserved(), torch_internals.untraced(), torch_internals.unwatched():
+        return type(old) is torch.Tensor and old.type() == new.type() and old.equal(new)
 
 
 def _count_withheld(value: Any, stand_ins: dict[int, Any]) -> int:

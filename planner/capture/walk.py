@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from planner import torch_internals
 from planner.capture.names import EVERY_ATTRIBUTE, Name, Use
 from planner.capture.places import BUFFERS, CONTENTS, MISSING, SEQUENCES, Place
 
@@ -169,7 +170,10 @@ class Walk:
             self._when([(RAN, id(value.__code__))], self._open_function, name, value)
             if vars(value) and package(value.__module__) not in LIBRARIES:
                 self._open_instance(name, value)
-        elif not issubclass(kind, (torch.Tensor, np.memmap)):
+        elif issubclass(kind, torch.Tensor):
+            if tensor_attributes(value) and not torch_internals.is_fake(value):
+                self._use(self._table(name, vars(value)), _OF_OBJECTS)
+        elif not issubclass(kind, np.memmap):
             self._open_contents(name, value)
             if kind is not types.MethodType and package(kind.__module__) not in _SERVICES:
                 self._open_instance(name, value)
@@ -296,6 +300,11 @@ def items_of(holder: Any) -> Any:
         with contextlib.suppress(TypeError, ReferenceError):  # a proxy's object may be gone
             return vars(holder)
     return object.__getattribute__(holder, "__dict__") if kind.__dictoffset__ else None
+
+
+def tensor_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """The settings that the user's code has put on it."""
+    return {key: x for key, x in vars(tensor).items() if type(x) in ATOMS and key[0] != "_"}
 
 
 def package(module: object) -> str:

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
+
 from costmodel.errors import ShardwrightError
 from planner import torch_internals
 from planner.capture.export import Trace
@@ -43,6 +45,8 @@ class WrittenState:
                 value = place.read()
                 if value is MISSING:
                     state[path + _UNSET] = None
+                elif place.key is CONTENTS and isinstance(value, np.ndarray):
+                    state[path] = value.tolist()  # a checkpoint holds no arrays
                 elif Withheld not in map(type, torch_internals.flatten(value)[0]):
                     state[path] = value
         return state
@@ -91,9 +95,10 @@ def _leads_to(name: str, path: str) -> bool:
 def _fits(place: Place, value: Any) -> bool:
     """Whether the holder can take these as its contents."""
     kind = type(place.holder)
+    if issubclass(kind, np.ndarray):
+        return bool(np.shape(value) == place.holder.shape)
     if issubclass(kind, (dict, *SEQUENCES, *BUFFERS)):
-        now = place.read()
-        return type(now) is type(value) and getattr(now, "shape", 0) == getattr(value, "shape", 0)
+        return type(place.read()) is type(value)
     return kind is ContextVar
 
 

@@ -91,7 +91,9 @@ def test_side_effects_happen_as_in_one_process(ranks, index):
                 count=0,
             )
             model.register_buffer("average", torch.zeros(32, dtype=torch.float64))
-            assert_trains_alike(model, [rows() for _ in range(3)], **options)
+            parallel = assert_trains_alike(model, [rows() for _ in range(3)], **options)
+            captures = 3 if MIDDLES[index] is count_steps_in_python else 1
+            assert len(parallel._runner.variants._entries) == captures
 
     ranks(4).run(work)
 

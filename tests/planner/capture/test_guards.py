@@ -130,6 +130,18 @@ CHANGES = {
     ),
     "match": ("def f(c):\n match c:\n  case Box(x=y): return y\nc = Box(x=1)", "f(c)", "c.x = 5"),
     "hook": ("m.i = nn.Identity()", "m.i(1)", "m.i.register_forward_hook(lambda *_: 5)"),
+    "tensor_value": ("t = torch.ones(())", "float(t)", "t.data.fill_(5)"),
+    "tensor_attribute": ("m.b.bias.x = 1", "getattr(m.b.bias, 'x', 0)", "m.b.bias.x = 5"),
+    "decorated": (
+        "def o(x): return torch.no_grad()(lambda: x[0])\nx = [1]; f = o(x)",
+        "f()",
+        "x[0] = 5",
+    ),
+    "torch_module": (
+        "m.p = nn.Flatten(0)",
+        "m.p(torch.ones(1, 1, 1, 1, 1)).dim()",
+        "m.p.start_dim = 4",
+    ),
     "tensor_shape": ("t = torch.ones(1)", "len(t)", "t.data = torch.ones(5)"),
 }
 
@@ -204,6 +216,11 @@ UNREAD = {
     "other_item": ("d = {'x': 1}", "d['x'] + d.get('y', 0)", "d['step'] = i"),
     "other_attribute": ("c = Box(x=1, seen=[])", "getattr(c, 'x')", "c.seen.append(i)"),
     "equal_value": ("m.c = Box(x=[1.0])", "m.c.x[0]", "m.c = Box(x=[float('1')])"),
+    "outside_weights": (
+        "t = nn.Linear(16, 16).requires_grad_(False)",
+        "t(torch.ones(16)).dim()",
+        "t.weight.mul_(2)",
+    ),
     "environment": ("", "1", "os.environ['SCALE'] = str(i)"),
     "generator": ("m.r = random.Random(0)", "int(bool(m.r))", "m.r.random()"),
 }
@@ -285,6 +302,16 @@ def test_a_list_that_forward_makes_is_a_new_one_at_each_step(run):
         step()
         assert scope["m"].x == []
         scope["m"].x.append(0)
+    assert len(step.traces) == 2
+
+
+def test_a_constant_that_forward_stores_is_real_and_settles(run):
+    body = "c.t = torch.tensor([1.0, 2.0]).repeat(2); c.t[1:].mul_(3); return 1"
+    scope = run(f"c = Box()\ndef f(m): {body}", "f(m)")
+    step = Steps(scope["m"])
+    for _ in range(4):
+        step()
+        assert scope["c"].t.tolist() == [1, 6, 3, 6]
     assert len(step.traces) == 2
 
 

@@ -134,18 +134,45 @@ def as_overload(op: object) -> Overload | None:
 def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
     """Send `autograd.Function.apply` to `handler(cls, original, args, kwargs)`.
 
-    The hook sits below `Function.apply`, so it also catches an `apply` that was bound earlier.
+    Up to torch 2.13 one hook below `Function.apply` catches all. From 2.14 that method is the C++
+    one, and where it was bound earlier, it is caught as it fetches the Function's `forward`.
     """
-    base: Any = torch.autograd.function._SingleLevelFunction
+    module: Any = torch.autograd.function
+    base, built_in = module._SingleLevelFunction, vars(torch._C._FunctionBase)["apply"]
+    holder = module.Function if vars(module.Function)["apply"] is built_in else base
+    depth = 0
+    unseen: list[bool] = []  # the grad mode at a call that has passed the first hook by
 
     def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return handler(cls, super(base, cls).apply, args, kwargs)
+        def original(*args: Any, **kwargs: Any) -> Any:
+            nonlocal depth
+            depth += 1
+            try:
+                return super(base, cls).apply(*args, **kwargs)
+            finally:
+                depth -= 1
 
-    base.apply = classmethod(apply)
+        return handler(cls, original, args, kwargs)
+
+    def forward(cls: Any, grad_enabled: bool, /, *args: Any, **kwargs: Any) -> Any:
+        has_context = bool(args) and isinstance(args[0], module.FunctionCtx)
+        with torch.set_grad_enabled(grad_enabled):
+            return apply(cls, *args[has_context:], **kwargs)
+
+    def fetch(cls: Any, name: str) -> Any:
+        if name == "_backward_cls" and not depth and cls is not _Computed:
+            unseen.append(torch.is_grad_enabled())
+        elif name == "forward" and unseen:
+            return functools.partial(forward, cls, unseen.pop())
+        return type.__getattribute__(cls, name)
+
+    holder.apply, module.FunctionMeta.__getattribute__ = classmethod(apply), fetch
     try:
         yield
     finally:
-        del base.apply
+        del holder.apply, module.FunctionMeta.__getattribute__
+        if holder is not base:
+            holder.apply = built_in
 
 
 def expression(size: int | torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:

@@ -3,6 +3,7 @@
 import copy
 import operator
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, NoReturn
 
@@ -70,7 +71,7 @@ def changes(walk: Walk, unordered: Collection[int] = ()) -> list[Change]:
         and not _is_same(place, before, after := place.read())
     ]
     for table in walk.tables.values():
-        if not table.is_library:
+        if not table.is_library and (table.before or dict.__len__(table.items)):
             found += _table_changes(
                 walk, table, table.is_whole and id(table.items) not in unordered
             )
@@ -122,11 +123,13 @@ def update_for(
     place, before, value = change
     shared: dict[int, Any] = {id(MISSING): MISSING}
     stand_ins: dict[int, Any] = {}
-    fakes: list[torch.Tensor] = []
+    fakes: list[Any] = []
 
     def is_new(name: str, part: Any) -> bool:
         if torch_internals.is_fake(part):
             fakes.append(part)
+        elif type(part) is weakref.ref and id(part()) in own:
+            fakes.append(part())
         elif type(part) in _SYMBOLS:
             stand_ins[id(part)] = _SYMBOLS[type(part)](part)
         elif id(part) in walk.objects or not (_is_data(name, part) and is_transparent(type(part))):

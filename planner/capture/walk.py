@@ -269,7 +269,8 @@ class Walk:
         if not table.is_whole:
             table.is_whole = True
             for position, key in enumerate(table.before):
-                self._reach(f"{table.name}<key {position}>", key)
+                if type(key) is not str:
+                    self._reach(f"{table.name}<key {position}>", key)
                 self._follow_item(table, key, position)
 
     def _follow_item(self, table: Table, key: Any, position: int) -> bool:

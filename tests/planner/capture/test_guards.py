@@ -315,6 +315,12 @@ def test_a_constant_that_forward_stores_is_real_and_settles(run):
     assert len(step.traces) == 2
 
 
+def test_a_recurrent_layers_own_lists_of_its_weights_are_no_state():
+    step = Steps(classifier(lambda net, h: net.lstm(h)[0], lstm=nn.LSTM(32, 32)))
+    assert step() is step()
+    assert step.variants.updated_state() == {}
+
+
 def test_hooks_that_transformers_adds_in_forward_are_no_state():
     model = transformer("llama", num_hidden_layers=1, output_hidden_states=True)
     step = Steps(model, tokens())

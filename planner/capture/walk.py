@@ -205,7 +205,9 @@ class Walk:
         elif issubclass(kind, tuple | frozenset):
             self._reach_parts(name, value, list(value))
         elif issubclass(kind, _WRAPPERS):
-            self._reach_parts(name, value, gc.get_referents(value))
+            own = items_of(value)  # which is made when it is first asked for
+            parts = [x for x in gc.get_referents(value) if x is None or x is not own]
+            self._reach_parts(name, value, parts)
         elif kind in (operator.attrgetter, operator.methodcaller):
             self._note([EVERY_ATTRIBUTE])
         elif kind is types.BuiltinMethodType and type(value.__self__) is not types.ModuleType:

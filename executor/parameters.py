@@ -19,23 +19,33 @@ from executor.startup import Part, Startup
 from executor.stored import Stored
 from executor.tensors.sharded import ShardedTensor
 from executor.tensors.sharding import sharding_of
+from executor.torch_internals import plain_functions
 from planner import torch_internals
 from planner.capture.slots import Slot, tensor_slots
 from planner.graph import Graph
 from planner.kinds import CONSTANT, PARAMETER
 from planner.plan import Program
 
+_WAYS_TO_WRITE = [vars(torch._C.TensorBase)[name].__get__ for name in ("grad", "data")]
+
 
 class _Replaced(nn.Parameter):
-    """What a parameter becomes once its shards have its place. An optimizer that still holds it
-    would find no gradient, and train nothing."""
+    """What a parameter becomes once its shards have its place. A write to it would be lost, and an
+    optimizer that still holds it would find no gradient."""
 
-    @property
-    def grad(self) -> Any:  # type: ignore[override]
-        raise ShardwrightError(
-            "this optimizer, or other code, holds the parameters that the model had before "
-            "parallelize. Create it afterwards, from parallel.parameters()."
-        )
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, kinds: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        writes = name in ("__set__", "__setitem__") or (name.endswith("_") and name[0] != "_")
+        if writes or func in _WAYS_TO_WRITE:
+            raise ShardwrightError(
+                "this optimizer, or other code, holds the parameters that the model had before "
+                "parallelize. Create it afterwards, from parallel.parameters()."
+            )
+        with plain_functions():
+            return func(*args, **(kwargs or {}))
 
 
 def check_weights(model: nn.Module) -> None:
@@ -107,7 +117,10 @@ def take_over(
         )
         if slot.kind != PARAMETER:
             assert local is not None
-            slot.put(local.requires_grad_(slot.tensor.requires_grad))
+            if local.device == slot.tensor.device and not slot.tensor.is_inference():
+                slot.tensor.data = local  # other code may hold it too
+            else:
+                slot.put(local.requires_grad_(slot.tensor.requires_grad))
             continue
         shape, sharding = slot.tensor.shape, sharding_of(grid, part.layout, homes[name])
         if local is None or not sharding.is_here:

@@ -11,6 +11,7 @@ import torch
 from costmodel.errors import ShardwrightError
 from costmodel.layout import Layout
 from executor import control
+from executor.checksums import Checksums
 from executor.collectives import local_part
 from executor.feeding import Fed, Feeder
 from executor.grid import Grid
@@ -37,6 +38,10 @@ _GRAPHS_DIFFER = (
     "would run different graphs in this step. Make any change to the model, such as eval(), a "
     "frozen parameter or a new attribute, on every rank."
 )
+_VALUES_DIFFER = (
+    "have different values in {}, which forward reads. Set it alike on every rank, or pass it in "
+    "the batch."
+)
 
 
 @dataclasses.dataclass
@@ -55,6 +60,7 @@ class Runner:
     def __post_init__(self) -> None:
         homes = {name: stored.sharding.stages for name, stored in self.stored.items()}
         self._programs = Programs(self.plan, self.grid, homes, self.feeder.axes, self.compiles)
+        self._checksums = Checksums()
 
     def step(self, batch: Any, purpose: Purpose) -> Any:
         """The loss, or the model's output for a prediction."""
@@ -65,7 +71,9 @@ class Runner:
             sized = self.variants.at(fed.batch, fed.shapes, purpose, slots=slots)
         self.feeder.compare(call, fed)
         whole = sized.graph(self.feeder.global_contents(call, fed, sized.masks.inputs))
-        self.agree(call, {_GRAPHS_DIFFER: whole.fingerprint})
+        with control.failing_together(call):
+            plain = _buffers_and_constants(whole, slots)
+        self.agree(call, {_GRAPHS_DIFFER: whole.fingerprint}, plain)
         run, self.last_graph = self._programs.work_for(whole, fed.split), whole
         with torch.inference_mode(False):
             reshard_assigned(self.stored.values(), call)
@@ -81,15 +89,20 @@ class Runner:
         self.steps += purpose is Purpose.TRAIN
         return _output(results.sinks, sized.trace) if purpose is Purpose.PREDICT else results.loss
 
-    def agree(self, call: str, facts: control.Facts) -> None:
-        """Raise on all ranks unless all are in this call, with these facts and the same weights."""
-        own = histories(self.stored.values())
-        found = control.compare(call, {**facts, CHANGED_DIFFERENTLY: own})
-        if found and found.fact == CHANGED_DIFFERENTLY:
-            everyones = control.gather(own)
+    def agree(
+        self, call: str, facts: control.Facts, plain: Mapping[str, torch.Tensor] | None = None
+    ) -> None:
+        """Raise on all ranks unless all are in this call, with the same facts and tensors."""
+        by_name: dict[str, Mapping[str, object]] = {
+            CHANGED_DIFFERENTLY: histories(self.stored.values()),
+            _VALUES_DIFFER: self._checksums.of(plain or {}),
+        }
+        found = control.compare(call, {**facts, **by_name})
+        if found and found.fact in by_name:
+            everyones = control.gather(by_name[found.fact])
             first, second = everyones[found.first], everyones[found.second]
-            name = next(name for name in own if first[name] != second[name])
-            found = found._replace(fact=found.fact.format(f"'{name}' or its gradient"))
+            name = next(name for name in first if first[name] != second[name])
+            found = found._replace(fact=found.fact.format(name))
         if found:
             raise found.error()
 
@@ -127,10 +140,7 @@ class Runner:
             tensor = fed.batch.tensors[op.key]
             tensor = tensor if op.key in fed.split else local_part(tensor, layout, self.grid)
             return tensor.to(self.grid.device).contiguous()
-        held: torch.Tensor = op.key if op.kind == kinds.CONSTANT else slots[op.key].tensor
-        if isinstance(held, ShardedTensor):
-            held = held.shards.replica(f"The model's use of {op.name}")
-        return held.detach().to(self.grid.device, op.output.dtype)
+        return _held(op, slots).detach().to(self.grid.device, op.output.dtype)
 
     def _side_effects(self, sinks: Sinks, slots: Mapping[str, Slot], trace: Trace) -> None:
         # One effect's value may be a view of what another overwrites.
@@ -138,15 +148,34 @@ class Runner:
             op: x.clone() for op, x in sinks.items() if op.kind in (kinds.WRITE, kinds.ASSIGN)
         }
         for op, tensor in effects.items():
+            if stored := self.stored.get(op.key):
+                stored.write(stored.sharding.take(tensor).to(stored.parameter.device))
+                continue
             if op.kind == kinds.ASSIGN:
                 assign(self.variants.subject.model, op.key, tensor)
-            elif stored := self.stored.get(op.key):
-                stored.write(stored.sharding.take(tensor).to(stored.parameter.device))
             else:
-                slots[op.key].tensor.copy_(tensor)
-        self.updated.update(op.key for op in effects if op.key not in self.stored)
+                tensor = slots[op.key].tensor.copy_(tensor)
+            self._checksums.trust(f"'{op.key}'", tensor)
+            self.updated.add(op.key)
         for update in trace.updates:
             update.apply()
+
+
+def _held(op: Op, slots: Mapping[str, Slot]) -> torch.Tensor:
+    """A buffer or a constant, as a plain tensor."""
+    held: torch.Tensor = op.key if op.kind == kinds.CONSTANT else slots[op.key].tensor
+    return held.shards.replica("Forward's use") if isinstance(held, ShardedTensor) else held
+
+
+def _buffers_and_constants(graph: Graph, slots: Mapping[str, Slot]) -> dict[str, torch.Tensor]:
+    """Those that the graph reads, each under the words that name it."""
+    return {
+        f"'{op.key}'" if op.kind == kinds.BUFFER else f"{op.name}, a tensor outside the model": (
+            _held(op, slots)
+        )
+        for op in graph.ops
+        if op.kind in (kinds.BUFFER, kinds.CONSTANT) and graph.uses[op.output]
+    }
 
 
 def _output(sinks: Sinks, trace: Trace) -> Any:

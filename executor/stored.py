@@ -72,7 +72,7 @@ class Stored:
 def histories(parameters: Collection[Stored]) -> dict[str, object]:
     """Equal on ranks that have done the same to their parameters and gradients."""
     return {
-        stored.name: [
+        f"'{stored.name}' or its gradient": [
             (x.shards.history.digest, x.shards.is_stored_as(stored.sharding))
             for x in (stored.parameter, stored.parameter.grad)
             if isinstance(x, ShardedTensor)

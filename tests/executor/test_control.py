@@ -91,6 +91,22 @@ def test_ranks_that_changed_a_weight_in_different_ways_are_told(ranks, change):
     ranks(2).run(work)
 
 
+def test_tensors_that_forward_reads_are_followed_and_compared(ranks):
+    def work():
+        inside, outside, batch = torch.ones(32), torch.ones(32), rows()
+        model = classifier(lambda net, h: h * net.inside * outside, inside=inside)
+        parallel = shardwright.parallelize(model, batch, cluster=cluster(), mode="data")
+        for tensor, name in ((inside, "'inside'"), (outside, ".* outside the model")):
+            tensor[0] = 2 + dist.get_rank()
+            with pytest.raises(ShardwrightError, match=f"different values in {name}"):
+                parallel.forward_backward(batch)
+            tensor[0] = 2
+        expected = classifier(lambda net, h: h * inside * outside)(*batch).detach()
+        assert_close(parallel.forward_backward(batch), expected)
+
+    ranks(2).run(work)
+
+
 def test_a_rank_that_is_left_waiting_says_for_what_at_the_groups_timeout(tmp_path):
     def work():
         rank = dist.get_rank()

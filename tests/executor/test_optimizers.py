@@ -155,6 +155,8 @@ def test_an_optimizer_made_before_parallelize_is_refused(ranks):
         shardwright.parallelize(model, rows(), cluster=cluster()).forward_backward(rows())
         with pytest.raises(shardwright.ShardwrightError, match="Create it afterwards"):
             stale.step()
+        with pytest.raises(shardwright.ShardwrightError, match="before parallelize"):
+            stale.param_groups[0]["params"][0].data.zero_()
 
     ranks(2).run(work)
 

@@ -185,13 +185,26 @@ def _load_checked(checkpoint: Checkpoint, live: Live) -> dict[str, Any]:
         live.optimizer.state.clear()  # or a device would hold both states for a moment
     found = _others(checkpoint, live, functools.partial(_read, live))
     if live.optimizer is not None:
-        live.optimizer.load_state_dict(found["optimizer"])
+        _restore_optimizer(checkpoint, live, found["optimizer"])
     for name, value in found["updated"]["buffers"].items():
         _restore_buffer(live.model, name, value.to(runner.grid.device))
     runner.updated |= found["updated"]["buffers"].keys()
     runner.seed, runner.steps = values["dropout"]["seed"], values["dropout"]["steps"]
     extra: dict[str, Any] = found["extra"]
     return extra
+
+
+def _restore_optimizer(checkpoint: Checkpoint, live: Live, saved: dict[str, Any]) -> None:
+    """torch casts all state to its parameter's dtype, which would round float32 master weights."""
+    assert live.optimizer is not None
+    live.optimizer.load_state_dict(saved)
+    dtypes = {x.name: entry.dtype for _, entry, x in _model_tensors(checkpoint, live) if x}
+    for number, name in enumerate(name for group in live.groups() for name in group):
+        state = live.optimizer.state.get(live.runner.stored[name].parameter, {})
+        for key, value in saved["state"].get(number, {}).items():
+            has_own_dtype = torch.is_tensor(value) and value.dtype != dtypes.get(name)
+            if has_own_dtype and torch.is_tensor(state.get(key)) and key != "step":
+                state[key] = value.to(state[key].device)
 
 
 def _restore_buffer(model: nn.Module, name: str, value: torch.Tensor) -> None:

@@ -18,12 +18,14 @@ from torch.optim import Optimizer
 from costmodel.errors import ShardwrightError
 from executor import checkpoint_files, control, ranks
 from executor.checkpoint_files import Piece
+from executor.checksums import quick_checksum
 from executor.runner import Runner
 from executor.stored import Stored
 from executor.tensors.sharded import ShardedTensor
 from executor.tensors.sharding import replicated_on
 from executor.tensors.shards import CHANGED_DIFFERENTLY, History, Shards
 from planner.capture.slots import tensor_slots
+from planner.torch_internals import flatten
 
 # A dict with this key stands for a tensor that is stored in chunks.
 REFERENCE = "shardwright.tensor"
@@ -32,6 +34,10 @@ _CALL = "save_checkpoint"
 _OTHER_TENSORS = (
     "have different sharded tensors to save. Put those of `extra` there on every rank, and give "
     "all the same optimizer."
+)
+_TABLE = (
+    "each have a part of a sparse table in `extra`, and only rank 0's would be saved. Compute it "
+    "from the table in model.state_dict(), which acts as the whole."
 )
 
 
@@ -105,8 +111,16 @@ def collect(live: Live, extra: object) -> tuple[dict[str, Shards], dict[str, Any
     found = ranks.together(values)
     digests = [x.history.digest for x in tensors.values()]
     changed = CHANGED_DIFFERENTLY.format("a tensor of `extra` or of the optimizer's state")
-    control.meet(_CALL, {_OTHER_TENSORS: list(tensors), changed: digests})
+    facts = {_OTHER_TENSORS: list(tensors), changed: digests, _TABLE: _like_tables(live, found)}
+    control.meet(_CALL, facts)
     return tensors, found
+
+
+def _like_tables(live: Live, values: Mapping[str, Any]) -> list[int]:
+    """The checksums of the plain tensors of `extra` that may be shards of a sparse table."""
+    shapes = {x.parameter.shape for x in live.stored.values() if x.parameter.shape != x.shape}
+    leaves = flatten(values["extra"])[0]
+    return [quick_checksum([x]) for x in leaves if torch.is_tensor(x) and x.shape in shapes]
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:

@@ -1,12 +1,11 @@
-"""Checksums of tensors that are cheap enough for every step."""
+"""A checksum of tensors that is cheap enough for every step."""
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import torch
 
 from executor.collectives import as_bytes
-from planner.torch_internals import version
 
 _ROW_WORDS = 1024
 
@@ -26,21 +25,3 @@ def quick_checksum(tensors: Iterable[torch.Tensor]) -> int:
             raw = torch.cat([sums.view(torch.uint8), raw[folded:]])
         checksum = zlib.crc32(raw.cpu().numpy().data, checksum)
     return checksum
-
-
-class Checksums:
-    """Of tensors that seldom change, such as buffers: each is read again only after a write."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, tuple[torch.Tensor, int, int]] = {}
-
-    def of(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
-        for name, tensor in tensors.items():
-            known = self._known.get(name)
-            if not known or known[0] is not tensor or known[1] != version(tensor):
-                self._known[name] = tensor, version(tensor), quick_checksum([tensor])
-        return {name: self._known[name][2] for name in tensors}
-
-    def trust(self, name: str, tensor: torch.Tensor) -> None:
-        """All ranks have just given it the same values."""
-        self._known[name] = tensor, version(tensor), 0

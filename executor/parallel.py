@@ -90,8 +90,9 @@ class Parallel:
         held = {id(stored.parameter): stored for stored in self._runner.stored.values()}
         copies: dict[int, Any] = {}  # a tied weight's names share one
         for identity, value in {id(value): value for value in state.values()}.items():
-            if identity in held:
-                value = held[identity].shards(value).whole(call)
+            if identity in held or isinstance(value, ShardedTensor):
+                shards = held[identity].shards(value) if identity in held else value.shards
+                value = shards.whole(call)
             copies[identity] = _cpu_copy(value) if keeps else None
         return {key: copies[id(value)] for key, value in state.items()} if keeps else {}
 
@@ -162,7 +163,6 @@ def _path(folder: object) -> Path:
 def _cpu_copy(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value  # a module's extra state
-    value = value.full_tensor() if isinstance(value, ShardedTensor) else value
     return value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 

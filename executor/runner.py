@@ -11,7 +11,7 @@ import torch
 from costmodel.errors import ShardwrightError
 from costmodel.layout import Layout
 from executor import control
-from executor.checksums import Checksums
+from executor.buffer_checksums import BufferChecksums
 from executor.collectives import local_part
 from executor.feeding import Fed, Feeder
 from executor.grid import Grid
@@ -60,7 +60,7 @@ class Runner:
     def __post_init__(self) -> None:
         homes = {name: stored.sharding.stages for name, stored in self.stored.items()}
         self._programs = Programs(self.plan, self.grid, homes, self.feeder.axes, self.compiles)
-        self._checksums = Checksums()
+        self._checksums = BufferChecksums()
 
     def step(self, batch: Any, purpose: Purpose) -> Any:
         """The loss, or the model's output for a prediction."""
@@ -71,14 +71,15 @@ class Runner:
             sized = self.variants.at(fed.batch, fed.shapes, purpose, slots=slots)
         self.feeder.compare(call, fed)
         whole = sized.graph(self.feeder.global_contents(call, fed, sized.masks.inputs))
-        with control.failing_together(call):
-            plain = _buffers_and_constants(whole, slots)
-        self.agree(call, {_GRAPHS_DIFFER: whole.fingerprint}, plain)
+        held = _buffers_and_constants(whole, slots)
+        self.agree(call, {_GRAPHS_DIFFER: whole.fingerprint}, held)
         run, self.last_graph = self._programs.work_for(whole, fed.split), whole
         with torch.inference_mode(False):
             reshard_assigned(self.stored.values(), call)
             parts = {name: stored.local(call) for name, stored in self.stored.items()}
-            source = functools.partial(self._source, fed, slots, parts)
+            for op, x in held.items():
+                held[op] = x.shards.whole(call) if isinstance(x, ShardedTensor) else x
+            source = functools.partial(self._source, fed, parts, held)
             with torch.set_grad_enabled(purpose is Purpose.TRAIN):
                 results = run(source, self.seed, self.steps)
         results.raise_faults()
@@ -90,12 +91,14 @@ class Runner:
         return _output(results.sinks, sized.trace) if purpose is Purpose.PREDICT else results.loss
 
     def agree(
-        self, call: str, facts: control.Facts, plain: Mapping[str, torch.Tensor] | None = None
+        self, call: str, facts: control.Facts, held: Mapping[Op, torch.Tensor] | None = None
     ) -> None:
         """Raise on all ranks unless all are in this call, with the same facts and tensors."""
         by_name: dict[str, Mapping[str, object]] = {
             CHANGED_DIFFERENTLY: histories(self.stored.values()),
-            _VALUES_DIFFER: self._checksums.of(plain or {}),
+            _VALUES_DIFFER: {
+                _words(op): self._checksums.of(_words(op), x) for op, x in (held or {}).items()
+            },
         }
         found = control.compare(call, {**facts, **by_name})
         if found and found.fact in by_name:
@@ -129,8 +132,8 @@ class Runner:
     def _source(
         self,
         fed: Fed,
-        slots: Mapping[str, Slot],
         parts: Mapping[str, torch.Tensor],
+        held: Mapping[Op, torch.Tensor],
         op: Op,
         layout: Layout,
     ) -> torch.Tensor:
@@ -140,7 +143,7 @@ class Runner:
             tensor = fed.batch.tensors[op.key]
             tensor = tensor if op.key in fed.split else local_part(tensor, layout, self.grid)
             return tensor.to(self.grid.device).contiguous()
-        return _held(op, slots).detach().to(self.grid.device, op.output.dtype)
+        return held[op].detach().to(self.grid.device, op.output.dtype)
 
     def _side_effects(self, sinks: Sinks, slots: Mapping[str, Slot], trace: Trace) -> None:
         # One effect's value may be a view of what another overwrites.
@@ -155,27 +158,23 @@ class Runner:
                 assign(self.variants.subject.model, op.key, tensor)
             else:
                 tensor = slots[op.key].tensor.copy_(tensor)
-            self._checksums.trust(f"'{op.key}'", tensor)
+            self._checksums.trust(_words(op), tensor)
             self.updated.add(op.key)
         for update in trace.updates:
             update.apply()
 
 
-def _held(op: Op, slots: Mapping[str, Slot]) -> torch.Tensor:
-    """A buffer or a constant, as a plain tensor."""
-    held: torch.Tensor = op.key if op.kind == kinds.CONSTANT else slots[op.key].tensor
-    return held.shards.replica("Forward's use") if isinstance(held, ShardedTensor) else held
-
-
-def _buffers_and_constants(graph: Graph, slots: Mapping[str, Slot]) -> dict[str, torch.Tensor]:
-    """Those that the graph reads, each under the words that name it."""
+def _buffers_and_constants(graph: Graph, slots: Mapping[str, Slot]) -> dict[Op, torch.Tensor]:
     return {
-        f"'{op.key}'" if op.kind == kinds.BUFFER else f"{op.name}, a tensor outside the model": (
-            _held(op, slots)
-        )
+        op: op.key if op.kind == kinds.CONSTANT else slots[op.key].tensor
         for op in graph.ops
         if op.kind in (kinds.BUFFER, kinds.CONSTANT) and graph.uses[op.output]
     }
+
+
+def _words(op: Op) -> str:
+    is_constant = op.kind == kinds.CONSTANT
+    return f"{op.name}, a tensor outside the model" if is_constant else f"'{op.key}'"
 
 
 def _output(sinks: Sinks, trace: Trace) -> Any:

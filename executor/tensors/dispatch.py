@@ -21,15 +21,14 @@ _SIZED_FACTORIES = frozenset({"new_empty", "new_zeros", "new_ones", "new_full"})
 def run(call: Call) -> Any:
     """A tensor in the result is `Shards` too, unless it is a plain operand or is sparse."""
     op, name = call.op, call.name
-    if op.namespace == "c10d":  # its schema doesn't say what it writes, and it writes later
-        fix = "It acts as the whole tensor already, and gradients are summed: remove that call."
-        for x in (x for x in call.operands() if not x.sharding.is_replicated):
-            raise x.refusal(f"torch.distributed's {name.strip('_')}", fix)
+    if op.namespace == "c10d":
+        return _collective(call)
     if op.namespace != "aten" or not call.operands():
         return _gathered(call)
     if op.is_view or torch.Tag.inplace_view in op.tags:
         return _view(call)
-    if torch.Tag.nondeterministic_seeded in op.tags:
+    is_idle = "dropout_p" in signature(op).arguments and not call.arguments.get("dropout_p")
+    if torch.Tag.nondeterministic_seeded in op.tags and not is_idle:  # as attention's may be
         return _random(call)
     if name in _QUERIES:
         return call.run(Shards.meta if name == "is_same_size" else lambda x: x.local)
@@ -67,7 +66,7 @@ def _gathered(call: Call) -> Any:
     result = call.run(lambda x: wholes[id(x)])
 
     for x in (x for x in written if isinstance(x, Shards)):
-        x.history.digest = hash((digest, x.history.digest)) if x.views else digest
+        x.history.digest = digest
         if x.sharding.is_replicated:
             x.base_shape = x.local.shape  # `out=` may have resized it
         elif wholes[id(x)].shape != x.shape:
@@ -83,6 +82,17 @@ def _gathered(call: Call) -> Any:
         return Shards(tensor, operands[0].sharding.replicated, tensor.shape, history)
 
     return mapped(wrapped, result, torch.Tensor)
+
+
+def _collective(call: Call) -> Any:
+    """The user's own. Its schema doesn't say what it writes, and it may write later."""
+    for x in call.operands():
+        if not x.sharding.is_replicated:
+            fix = "It acts as the whole tensor already, and gradients are summed: remove that call."
+            raise x.refusal(f"torch.distributed's {call.name.strip('_')}", fix)
+        if call.name in ("allreduce_", "broadcast_") and x.is_all:
+            x.history.digest = 0  # whatever the ranks had, they now have the same
+    return call.run(lambda x: x.local)
 
 
 def _view(call: Call) -> Any:

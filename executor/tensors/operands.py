@@ -1,7 +1,7 @@
 """One call of an ATen op, in whose arguments `Shards` stand for the sharded tensors."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from executor.tensors.shards import Shards, mixed
 from planner.torch_internals import Overload
 
 # They replace all of their first operand, or read only its shape.
-FILLS = frozenset(
+_FILLS = frozenset(
     {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "exponential_"}
 )
 
@@ -26,7 +26,7 @@ class Signature(NamedTuple):
 def signature(op: Overload) -> Signature:
     name, arguments = op.overloadpacket.__name__, op._schema.arguments
     written = (x.name for x in arguments if x.alias_info and x.alias_info.is_write)
-    ignores_self = name in FILLS or name.endswith("_like") or name.startswith("new_")
+    ignores_self = name in _FILLS or name.endswith("_like") or name.startswith("new_")
     return Signature(name, tuple(x.name for x in arguments), tuple(written), ignores_self)
 
 
@@ -50,12 +50,17 @@ class Call(NamedTuple):
         return [x for x in leaves(values) if x is not None]
 
     def digest(self) -> int:
-        read = list(self.arguments.values())[signature(self.op).ignores_self :]
-        return mixed([self.name, *read])
+        return digest(self.name, list(self.arguments.values()))
 
     def run(self, plain: Callable[[Shards], torch.Tensor]) -> Any:
         """The op's result, with `plain` in the place of each sharded operand."""
         return self.op(**{name: mapped(plain, x, Shards) for name, x in self.arguments.items()})
+
+
+def digest(name: str, operands: Sequence[Any]) -> int:
+    """The history of an op's result. To fill all of a tensor starts it afresh."""
+    is_afresh = name in _FILLS and isinstance(operands[0], Shards) and operands[0].is_all
+    return mixed([name, *operands[is_afresh:]])
 
 
 def leaves(values: Any) -> Iterator[Any]:

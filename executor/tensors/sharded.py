@@ -13,12 +13,13 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 
 from executor import torch_internals
 from executor.tensors import dispatch, elementwise
-from executor.tensors.operands import FILLS, Call, mapped, signature
-from executor.tensors.shards import Shards, mixed
+from executor.tensors.operands import Call, digest, mapped, signature
+from executor.tensors.shards import Shards
 from planner.torch_internals import Overload
 
 _PLAIN: Any = torch.Tensor
 _NUMBERS = (int, float, bool)
+_WITHOUT_OPS = (_PLAIN.apply_, _PLAIN.map_, _PLAIN.map2_)  # they write memory directly
 # They run no op, and optimizers call them for every parameter.
 _METADATA = frozenset(
     [getter.__get__ for getter in vars(torch._C.TensorBase).values()
@@ -68,6 +69,9 @@ class ShardedTensor(DTensor):
             if _is_elementwise(func) and (done := _on_shards(func, args, kwargs or {})) is not None:
                 return done
             with _Dispatch():
+                if func in _WITHOUT_OPS:
+                    wholes = mapped(lambda x: x.shards.whole(func.__name__).clone(), args, cls)
+                    return args[0].copy_(func(*wholes))
                 return func(*args, **(kwargs or {}))
 
     @classmethod
@@ -181,7 +185,8 @@ class ShardedTensor(DTensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         shards = self.shards
-        array = shards.whole("numpy").detach().requires_grad_(self.requires_grad).numpy(force=force)
+        whole = shards.local if shards.sharding.is_replicated else shards.whole("numpy").clone()
+        array = whole.detach().requires_grad_(self.requires_grad).numpy(force=force)
         if not shards.sharding.is_replicated and self.is_cpu and is_aliased([shards]):
             array.flags.writeable = False  # on one device, a write would reach those tensors
         return array
@@ -269,15 +274,14 @@ def _on_shards(method: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torc
     if not own.base_shape or any(type(value) not in _NUMBERS for value in kwargs.values()):
         return None
     result, name = method(*locals_, **kwargs), method.__name__
-    read = args[name in FILLS :]
-    digest = mixed([name, *(getattr(x, "shards", x) for x in read), *kwargs.values()])
+    history = digest(name, [*(getattr(x, "shards", x) for x in args), *kwargs.values()])
     if name.endswith("_"):
-        own.history.digest = digest
+        own.history.digest = history
         torch.autograd.graph.increment_version(first)
         return first
     if result is own.local or not isinstance(result, torch.Tensor):
         return None
-    return ShardedTensor(elementwise.like(own, digest, result))
+    return ShardedTensor(elementwise.like(own, history, result))
 
 
 class _Dispatch(torch_internals.DispatchMode):

@@ -100,6 +100,11 @@ class Shards:
         local = sharding.take(whole).clone(memory_format=torch.contiguous_format)
         return Shards(local, sharding, whole.shape, dataclasses.replace(self.history))
 
+    @property
+    def is_all(self) -> bool:
+        """Whether it is more than a part of the memory that its history is of."""
+        return not self.views and self.local.nbytes >= self.local.untyped_storage().nbytes()
+
     def is_stored_as(self, sharding: Sharding) -> bool:
         return self.sharding is sharding and not self.views and self.local.is_contiguous()
 

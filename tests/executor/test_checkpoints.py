@@ -176,6 +176,31 @@ def test_sharded_tensors_in_extra_come_back_sharded_under_another_plan(ranks, tm
     ranks(4).run(work)
 
 
+def test_a_sparse_tables_shard_in_extra_is_refused_and_the_whole_is_saved(ranks, tmp_path):
+    def work():
+        model = awkward(is_sparse=True)
+        parallel, _ = started(model, momentum, **SPLIT_TABLE)
+        with pytest.raises(ShardwrightError, match="part of a sparse table"):
+            parallel.save_checkpoint(tmp_path, None, {"mean": model.table.weight.detach() * 2})
+        parallel.save_checkpoint(tmp_path, None, {"mean": model.state_dict()["table.weight"] * 2})
+        mean = parallel.load_checkpoint(tmp_path, None)["mean"]
+        assert_close(mean.full_tensor(), awkward().table.weight.detach() * 2)
+
+    ranks(2).run(work)
+
+
+def test_an_optimizers_state_keeps_its_own_dtype(ranks, tmp_path):
+    def work():
+        parallel, optimizer = started(awkward().float(), momentum)
+        weight = next(parallel.parameters())
+        master = optimizer.state[weight]["master"] = weight.detach().double() / 3
+        parallel.save_checkpoint(tmp_path, optimizer)
+        parallel.load_checkpoint(tmp_path, optimizer)
+        assert_close(optimizer.state[weight]["master"].full_tensor(), master.full_tensor(), 0)
+
+    ranks(2).run(work)
+
+
 def test_all_that_forward_updates_is_saved(ranks, tmp_path):
     def counting(net, *tokens):
         net.calls += 1

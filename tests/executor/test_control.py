@@ -70,6 +70,7 @@ def test_other_batches_are_caught_in_every_step(ranks):
     "change",
     [
         lambda p, rank: rank or p.data.mul_(0.5),
+        lambda p, rank: (rank or p.data.mul_(0.5).dim(), p.data[0].zero_()),
         lambda p, rank: p.data.add_(p.grad, alpha=-0.1 * (rank + 1)),
         lambda p, rank: p.data.add_(torch.full(p.shape, float(rank))),
         lambda p, rank: setattr(p, "data", p.data * 0.5 + rank),

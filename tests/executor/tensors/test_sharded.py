@@ -133,6 +133,15 @@ def read_and_written_in_inference_mode(model, step):
         return model.a.weight.reshape(-1)[:3], model.b.bias.flatten().norm().item()
 
 
+def changed_by_a_python_function(model, step):
+    model.a.weight.data.apply_(abs).map_(model.a.weight.data * 2, max)
+
+
+def a_mask_from_the_weights(model, step):
+    model.mask = (model.a.bias > 0).double()
+    model.function = lambda net, x, y: F.cross_entropy(net.b(net.a(x) * net.mask), y)
+
+
 def formatted(model, step):
     norm = model.a.weight.detach().norm()
     assert repr(norm) == repr(torch.tensor(norm.item(), dtype=torch.float64))
@@ -149,6 +158,8 @@ LOOPS = [
     optimizer_state_reloaded,
     a_compiled_optimizer,
     read_and_written_in_inference_mode,
+    changed_by_a_python_function,
+    a_mask_from_the_weights,
     formatted,
 ]
 
@@ -193,6 +204,31 @@ def test_optimizers_and_clipping_gather_nothing(ranks, options):
         assert all(local(x["exp_avg"]).shape == local(p).shape for p, x in optimizer.state.items())
 
     ranks(4).run(work)
+
+
+def test_what_is_replicated_needs_no_other_rank_and_may_be_reduced(ranks):
+    def work():
+        model, parallel = started(mode="data")
+        query = model.a.weight.detach().view(1, 1, 32, 16)
+        if dist.get_rank() == 0:
+            F.scaled_dot_product_attention(query, query, query)
+        dist.all_reduce(scale := model.a.weight.detach().norm() * dist.get_rank())
+        model.b.bias.data.fill_(scale)
+        assert_close(parallel.full_state_dict()["b.bias"][0], classifier().a.weight.norm())
+
+    ranks(2).run(work)
+
+
+def test_rank_0_alone_keeps_a_state_dict_that_a_hook_has_cast(ranks):
+    def cast(module, state, *_):
+        state["a.weight"] = state["a.weight"].detach().float()
+
+    def work():
+        model, parallel = started(mode="fsdp")
+        model.register_state_dict_post_hook(cast)
+        return parallel.full_state_dict(rank0_only=True).get("a.weight")
+
+    assert_close(ranks(2).run(work), [classifier().a.weight.detach().float(), None])
 
 
 def test_an_assigned_whole_tensor_is_sharded_again_by_the_next_step(ranks):

@@ -25,7 +25,7 @@ def graph_cache(maxsize: int) -> Callable[[_Function], _Function]:
     def decorate(function: _Function) -> _Function:
         cached: Any = functools.lru_cache(maxsize)(function)
         clear_on_eviction(cached.cache_clear)
-        return cached  # type: ignore[no-any-return]
+        return cached
 
     return decorate
 
@@ -33,7 +33,7 @@ def graph_cache(maxsize: int) -> Callable[[_Function], _Function]:
 class Recent(Generic[_Key, _Item]):
     """The latest items, each as large as a graph: all that fit in a budget of ops, or `least`."""
 
-    def __init__(self, least: int = 8) -> None:
+    def __init__(self, least: int = 12) -> None:
         self.items: dict[_Key, _Item] = {}  # the latest last
         self._least = least
 

@@ -1,5 +1,6 @@
 """Batches of many lengths, which share a few lowered programs."""
 
+import copy
 import gc
 import random
 from unittest import mock
@@ -84,6 +85,22 @@ def test_a_language_model_with_and_without_padding_shares_a_few_programs(ranks):
     ranks(2).run(work)
 
 
+def test_stages_evaluate_and_predict_at_other_lengths(ranks):
+    def work():
+        torch.manual_seed(0)
+        layers = nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Softmax(1)
+        model, example = nn.Sequential(*layers).double(), (floats(4, 6, 8), floats(4, 6, 8))
+        reference, options = copy.deepcopy(model), {"stages": 2, "micro_batches": 2}
+        parallel = shardwright.parallelize(model, example, loss_fn=F.mse_loss, **options)
+        for length in lengths(0, 5):
+            x, y = floats(4, length, 8), floats(4, length, 8)
+            expected = reference(x).detach()
+            assert_close(parallel.predict(x), expected)
+            assert_close(parallel.evaluate((x, y)), F.mse_loss(expected, y))
+
+    ranks(2).run(work)
+
+
 def test_split_experts_take_any_number_of_tokens(ranks):
     def work():
         torch.manual_seed(0)
@@ -109,7 +126,7 @@ def test_lengths_that_share_no_program_leave_nothing_behind(ranks):
         with mock.patch.object(recent, "_MOST_OPS", 0):
             for rows in range(6, 46):  # the count of micro-batches reads the rows
                 parallel.forward_backward(floats(rows, 8))
-        assert alive() <= before + 10
+        assert alive() <= before + 14
 
     ranks(2).run(work)
 

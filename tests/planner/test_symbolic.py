@@ -86,5 +86,5 @@ def test_fewer_large_graphs_are_kept_than_small_ones_and_the_latest_stay():
         for each in (0, key):
             large.use(each, None, ops=3000)
             small.use(each, None, ops=30)
-    assert set(large.items) == {0, *range(193, 200)}
+    assert set(large.items) == {0, *range(189, 200)}
     assert len(small.items) > 40

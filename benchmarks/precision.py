@@ -14,7 +14,6 @@ import shardwright
 from executor.launch import launch
 from shardwright import hf_files
 from shardwright.model_spec import HubSpec
-from shardwright.text_files import read_documents
 
 TEXT = Path(__file__).parent.parent / "examples" / "tiny_gpt.txt"
 RATE = 3e-5
@@ -24,7 +23,8 @@ Batch = dict[str, torch.Tensor]
 
 
 def text_batches(spec: HubSpec, steps: int, length: int) -> list[Batch]:
-    tokens = torch.tensor(hf_files.load_tokenizer(spec.name, False).encode(read_documents(TEXT)[0]))
+    text = TEXT.read_text(encoding="utf-8")
+    tokens = torch.tensor(hf_files.load_tokenizer(spec.name, False).encode(text))
     generator, windows = torch.Generator().manual_seed(0), tokens.unfold(0, length, 1)
     starts = torch.randint(len(windows), (steps, spec.batch), generator=generator)
     return [{"input_ids": rows, "labels": rows} for rows in windows[starts]]

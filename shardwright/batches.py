@@ -19,28 +19,34 @@ _SAMPLED_ELEMENTS = 2**14  # of each tensor, so that a large batch costs a step 
 
 
 class _Trace(NamedTuple):
-    """A fingerprint of batches in their order. Floats are summed, to allow for rounding."""
+    """A fingerprint of batches in their order. Floats are summed, to allow for rounding.
+
+    So that large values hide no others, each of a batch's tensors has its own sums, of asinh(x).
+    """
 
     exact: str = ""
-    squares: float = 0.0
-    weighted: float = 0.0
+    sums: tuple[tuple[float, float], ...] = ()  # of squares, and weighted by place
 
     def after(self, batch: Any, number: int) -> "_Trace":
-        (exact, squares, weighted), factor = self, 1 + math.sin(number) / 2
-        for tensor in read_batch(batch).tensors:
+        exact, sums, factor = self.exact, dict(enumerate(self.sums)), 1 + math.sin(number) / 2
+        for index, tensor in enumerate(read_batch(batch).tensors):
             sample = tensor.detach().flatten()[:: tensor.numel() // _SAMPLED_ELEMENTS | 1]
-            exact += str(tuple(tensor.shape))
+            exact += str((tuple(tensor.shape), sample.is_floating_point()))
+            squares, weighted = sums.get(index, (0.0, 0.0))
             if sample.is_floating_point():
-                values = sample.cpu().double().nan_to_num(0, 0, 0)
+                values = sample.cpu().double().nan_to_num(0, 0, 0).asinh()
                 squares += float(values @ values)
                 weighted += factor * float(values @ torch.arange(1, len(values) + 1).double().sin())
             else:
                 exact += checksum([sample])
-        return _Trace(hashlib.sha256(exact.encode()).hexdigest(), squares, weighted)
+            sums[index] = squares, weighted
+        return _Trace(hashlib.sha256(exact.encode()).hexdigest(), tuple(sums.values()))
 
     def is_like(self, other: "_Trace") -> bool:
-        margin = TOLERANCE * math.sqrt(self.squares)
-        return self.exact == other.exact and abs(self.weighted - other.weighted) <= margin
+        return self.exact == other.exact and all(
+            abs(weighted - theirs) <= TOLERANCE * math.sqrt(squares)
+            for (squares, weighted), (_, theirs) in zip(self.sums, other.sums, strict=True)
+        )
 
 
 def are_same_batches(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:

@@ -25,8 +25,8 @@ def run_export(folder: Path, target: Path, trust_remote_code: bool) -> str:
         if taken := next(target.glob(name), None):
             raise ShardwrightError(f"-o {target} already holds {taken.name}. Name a new folder.")
     saved = run_folder.whole_checkpoints(folder)
+    is_only_weights = not saved and not (folder / checkpoint_files.INDEX_FILE).exists()
     for name in (WEIGHTS_FILE, MODEL_FOLDER):
-        is_only_weights = not saved and not (folder / checkpoint_files.INDEX_FILE).exists()
         if is_only_weights and (folder / name).exists():
             raise ShardwrightError(
                 f"{folder} holds no checkpoint. Its weights, {folder / name}, load as they are."

@@ -14,8 +14,9 @@ from rich.progress import Progress
 
 from costmodel.errors import ShardwrightError
 from costmodel.units import format_seconds
+from planner.plan_file import is_plan_file
 from shardwright.messages import say
-from shardwright.run_folder import TENSORBOARD_FOLDER
+from shardwright.run_folder import PLAN_FILE, TENSORBOARD_FOLDER
 
 PROGRESS_LINES = 20  # where there is no terminal to draw a bar on
 _LINE_START = b'{"step": '
@@ -98,11 +99,24 @@ def recording(file: BinaryIO, done: int, steps: int, tensorboard: bool) -> Itera
 
 
 def is_ours(path: Path) -> bool:
-    """Whether it is empty or has a line of `train`. Others may have added lines of their own."""
+    """Whether it is empty or has a line of `train`. Others may have added lines of their own.
+
+    Any tool's line may be cut off, so such a one counts only if it is alone, and beside a plan.
+    """
     if path.is_symlink() or not path.is_file():
         return False
     with path.open("rb") as lines:
-        return not path.stat().st_size or any(_step_of(line) is not None for line in lines)
+        if _step_of(first := lines.readline()) == math.inf:
+            return not first or is_plan_file(path.with_name(PLAN_FILE))
+        lines.seek(0)
+        return any(_step_of(line) not in (None, math.inf) for line in lines)
+
+
+def predicted_times_s(path: Path) -> set[float]:
+    """Those of the plans that have taken its steps."""
+    with path.open("rb") as lines:
+        whole = (line for line in lines if _step_of(line) not in (None, math.inf))
+        return {json.loads(line)["predicted_step_time_s"] for line in whole}
 
 
 def _drop_steps_after(file: BinaryIO, done: int) -> None:

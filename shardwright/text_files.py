@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -67,18 +66,11 @@ def scan(path: Path) -> TextFile:
     return TextFile(path, is_json, tuple(pieces), tuple(sizes), digest.hexdigest(), stamp)
 
 
-def read_documents(path: Path) -> list[str]:
-    """All of a small file."""
-    file = scan(path)
-    texts = list(itertools.chain.from_iterable(file.read(range(len(file.pieces)))))
-    return texts if file.is_json else ["".join(texts)]
-
-
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[TextIO]:
+def opened(path: Path, newline: str | None = "") -> Iterator[TextIO]:
     try:
         # A bad byte is kept for now, so that its line can be named.
-        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        with open(path, encoding="utf-8-sig", errors="surrogateescape", newline=newline) as file:
             yield file
     except OSError as error:
         raise ShardwrightError(f"can't read {path}: {error.strerror}. Check the path.") from None
@@ -102,7 +94,7 @@ def _piece(file: TextIO, path: Path, is_json: bool, place: Place) -> tuple[list[
     limit = -1 if is_json else PIECE_CHARACTERS  # a text may be one endless line
     texts: list[str] = []
     size = 0
-    while size < PIECE_CHARACTERS and (line := file.readline(limit)):
+    while size < PIECE_CHARACTERS and (line := _line(file, limit)):
         if not line.isascii() and _SURROGATE.search(line):
             raise ShardwrightError(f"{path}, line {number}: not UTF-8. Save it as UTF-8.")
         if starts_line:
@@ -110,10 +102,22 @@ def _piece(file: TextIO, path: Path, is_json: bool, place: Place) -> tuple[list[
         if text := record_text(line, path, number) if is_json else line:
             texts.append(text)
             size += len(text)
-        starts_line = line.endswith("\n")
+        starts_line = line.endswith(("\n", "\r"))
         number += starts_line
     texts = texts if is_json or not texts else ["".join(texts)]
     return texts, Place(file.tell(), number, starts_line)
+
+
+def _line(file: TextIO, limit: int) -> str:
+    """CRLF reads as LF, and a lone CR stays."""
+    line = file.readline(limit)
+    if len(line) == limit and line.endswith("\r"):
+        position = file.tell()
+        if file.read(1) == "\n":
+            line += "\n"
+        else:
+            file.seek(position)
+    return line.replace("\r\n", "\n")
 
 
 def record_text(line: str, path: Path, number: int) -> str:

@@ -61,6 +61,19 @@ def test_every_batch_so_far_counts_with_its_place_but_its_rounding_does_not():
     assert not are_same(edited) and not are_same(rows[[0, 2, 1, 3, 4]])
 
 
+@pytest.mark.parametrize("join", [lambda x, y: (x, y * 1e-9), lambda x, y: torch.cat([x, y], 1)])
+def test_large_floats_hide_no_change_in_those_beside_them(join):
+    times, targets = torch.full((8, 1), 1.7e9), torch.linspace(-1, 2, 8)[:, None]
+
+    def batches(factor):
+        return Batches(lambda: [join(times, targets * factor)], seed=0)
+
+    next(straight := batches(1))
+    position = straight.position()
+    assert are_same_batches(batches(1).go_to(position), position)
+    assert not are_same_batches(batches(2).go_to(position), position)
+
+
 def test_data_that_keeps_its_own_place_is_compared_by_its_first_batch():
     class Counter:
         def __init__(self, start):

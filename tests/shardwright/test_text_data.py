@@ -13,7 +13,7 @@ from costmodel.errors import ShardwrightError
 from shardwright import text_data, text_files, text_tokens
 from shardwright.batches import Batches
 from shardwright.text_data import TextBatches
-from shardwright.text_files import read_documents, scan
+from shardwright.text_files import scan
 
 FILES = {
     "a.txt": ("\ncafé one\n\n \n  two", ["\ncafé one\n\n \n  two"]),
@@ -46,6 +46,12 @@ class Bytes:
 
 def text_batches(path, rows, length, vocabulary=256, is_for_evaluation=False):
     return TextBatches(scan(path), Bytes(), rows, length, vocabulary, is_for_evaluation)
+
+
+def read_documents(path):
+    file = scan(path)
+    texts = [text for piece in file.read(range(len(file.pieces))) for text in piece]
+    return texts if file.is_json else ["".join(texts)]
 
 
 def rows_of(batches):
@@ -205,6 +211,12 @@ def test_long_documents_end_a_pool_early(large, monkeypatch):
 def test_one_endless_line_is_cut_into_pieces_and_loses_nothing(large):
     large.write_text(text := "é" * 16 + " " * 40 + "x" * 8)
     assert len(scan(large).pieces) > 3 and read_documents(large) == [text]
+
+
+def test_a_lone_carriage_return_stays_wherever_a_piece_ends(large):
+    text = "".join("x" * length + end for length in range(70) for end in ("\r", "\r\n", "\r\r\n"))
+    large.write_bytes(text.encode())
+    assert read_documents(large) == [text.replace("\r\n", "\n")]
 
 
 def test_a_file_that_changes_during_the_run_is_refused(large):

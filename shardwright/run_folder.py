@@ -25,6 +25,7 @@ WEIGHTS_FILE = "model.safetensors"
 MODEL_FOLDER = "model"
 CHECKPOINTS_FOLDER = "checkpoints"
 TENSORBOARD_FOLDER = "tensorboard"
+EARLIER_FOLDER = "earlier"  # copies of what release 0.1 may or may not have written
 HF_FOLDER = "hf"  # in the checkpoint of an hf: model: all of its files but the weights
 # The newest may be from just before the loss blew up, or get damaged.
 KEPT_CHECKPOINTS = 2

@@ -51,7 +51,7 @@ class Training:
     spec: ModelSpec
     options: TrainOptions
     optimizer: str
-    recipe: Recipe = field(default_factory=lambda: Recipe({}, {}, {}, ""))
+    recipe: Recipe
     text: TextBatches | None = None
     eval_text: TextBatches | None = None
     tokenizer: Any = None
@@ -368,7 +368,5 @@ def model_and_weights(spec: ModelSpec, job: Job) -> tuple[Model, Path | None]:
     model = build_model(job)
     try:
         return model, hf_files.sliceable_weights(model, spec.name)
-    except ShardwrightError as error:
-        model = build_model(spec.load())
-        warnings.warn(f"every rank holds all of hf:{spec.name} at first: {error}", stacklevel=1)
-        return model, None
+    except ShardwrightError:  # from_pretrained reads any form, or says why it can't
+        return spec.load().model, None

@@ -6,7 +6,7 @@ import os
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -51,7 +51,7 @@ def prepare(request: Request, options: TrainOptions, cluster: Cluster) -> tuple[
     given = request.spec(cluster)
     # A Job's file runs first, since it may tell torch which classes of its checkpoint are safe.
     loaded = None if isinstance(given, HubSpec) else given.load(weights=False)
-    if saved := _saved_run(out):
+    if saved := _saved_run(out, given):
         request, options = _with_own_settings(request, options, saved)
     spec = request.spec(cluster)
     if isinstance(spec, HubSpec):
@@ -59,23 +59,26 @@ def prepare(request: Request, options: TrainOptions, cluster: Cluster) -> tuple[
         if not saved:
             hf_files.announce_start(spec.name, spec.seed)
     job = loaded if loaded and spec == given else spec.load(weights=False)
-    tokenizer, text, eval_text = _tokenizer_and_texts(spec, job, options)
+    texts = _texts(spec, job, options)
     # This fetches the files once, before the ranks need them.
     model = outline(model_and_weights(spec, job)[0])
     if saved and job.optimizer is None:
         kind = {"optimizer": saved["recipe"]["fixed"]["the kind of optimizer"]}
         request = dataclasses.replace(request, options=kind | {**request.options})
     optimizer = commands.optimizer_of(request, job, model)
-    training = Training(
-        spec, options, optimizer, text=text, eval_text=eval_text, tokenizer=tokenizer
-    )
+    recipe = _recipe(request, cluster, spec, options, optimizer, texts, job, model)
+    training = Training(spec, options, optimizer, recipe, **texts._asdict())
     _check_data(training, job)
-    training = dataclasses.replace(training, recipe=_recipe(request, cluster, training, job, model))
     if saved:
         training = _resumed(training, saved, model)
-    own = _own_files(training, model)
+    own, doubtful = _own_files(training, model)
 
-    plan = _former_plan(saved, training, job, model) if saved and not request.plan else None
+    plan = None
+    if saved and not request.plan:
+        keys = [recipe.search]
+        if released_runs.is_released(saved):
+            keys = released_runs.search_keys(saved, *_searched(request, cluster, job, model))
+        plan = _former_plan(saved, out, job, model) if saved["recipe"]["search"] in keys else None
     plan = plan or commands.plan_of(request, cluster, job, model, optimizer)
     if saved and saved["plan"] != plan_file.digest(plan):
         warnings.warn(
@@ -94,6 +97,7 @@ def prepare(request: Request, options: TrainOptions, cluster: Cluster) -> tuple[
     except OSError as error:
         raise ShardwrightError(f"can't create {out}: {error.strerror}. Change --out.") from None
     if not own.is_saved:
+        released_runs.keep_copies(doubtful, out)
         own.save()
     return training, plan
 
@@ -112,30 +116,39 @@ def _check_trainable(spec: HubSpec) -> None:
         )
 
 
-def _own_files(training: Training, model: torch.nn.Module) -> OwnFiles:
-    """Refuse now a folder in which the run would meet a file that isn't its own."""
+def _own_files(training: Training, model: torch.nn.Module) -> tuple[OwnFiles, list[Path]]:
+    """Refuse now a folder in which the run would meet a file that isn't its own.
+
+    Also returns the files of a released run that may be replaced only once they have a copy.
+    """
     out, spec, own = training.options.out, training.spec, OwnFiles(training.options.out)
-    hf_names = []
+    hf_contents: dict[Path, bytes] = {}
+    doubtful: list[Path] = []
     if isinstance(spec, HubSpec):
         with tempfile.TemporaryDirectory() as draft:  # which also shows that they can be saved
             hf_files.save_files(model, spec.config(), training.tokenizer, Path(draft))
-            hf_names = own_files.files_in(Path(draft))
+            hf_contents = {x: Path(draft, x).read_bytes() for x in own_files.files_in(Path(draft))}
     if os.path.lexists(out / METRICS_FILE) and not metrics.is_ours(out / METRICS_FILE):
         raise own_files.not_ours(out / METRICS_FILE)
     if not own.is_saved and released_runs.is_a_run(out):
-        own.adopt(released_runs.written_files(out, hf_names))
+        proven, doubtful = released_runs.written_files(training, hf_contents)
+        own.adopt([*proven, *doubtful])
     elif not own.is_saved and (folders := run_folder.step_folders(out)):
         raise ShardwrightError(f"train didn't write {folders[-1]}. Choose another --out.")
-    own.check(out / MODEL_FOLDER / name for name in hf_names)
-    own.check(run_folder.weight_files(out, is_hf=bool(hf_names)))
+    own.check(out / MODEL_FOLDER / name for name in hf_contents)
+    own.check(run_folder.weight_files(out, is_hf=bool(hf_contents)))
     if not plan_file.is_plan_file(out / PLAN_FILE):  # or else it may be the plan to come
         own.check([out / PLAN_FILE, out / REPORT_FILE])
-    return own
+    return own, doubtful
 
 
-def _tokenizer_and_texts(
-    spec: ModelSpec, job: Job, options: TrainOptions
-) -> tuple[Any, TextBatches | None, TextBatches | None]:
+class _Texts(NamedTuple):
+    tokenizer: Any = None
+    text: TextBatches | None = None
+    eval_text: TextBatches | None = None
+
+
+def _texts(spec: ModelSpec, job: Job, options: TrainOptions) -> _Texts:
     if not isinstance(spec, HubSpec):
         for name, path in (("data", options.data), ("eval_data", options.eval_data)):
             if path is not None:
@@ -143,7 +156,7 @@ def _tokenizer_and_texts(
                     f"--{name.replace('_', '-')} is for hf: models. "
                     f"Give the Job a function as its {name} instead."
                 )
-        return None, None, None
+        return _Texts()
     tokenizer = hf_files.load_tokenizer(spec.name, spec.trust_remote_code)
     vocabulary = spec.config().get_text_config().vocab_size
     if tokenizer is None and (data := options.data or options.eval_data):
@@ -160,7 +173,7 @@ def _tokenizer_and_texts(
             return None
         return TextBatches(scan(path), tokenizer, rows, length, vocabulary, is_for_evaluation)
 
-    return tokenizer, batches(options.data, False), batches(options.eval_data, True)
+    return _Texts(tokenizer, batches(options.data, False), batches(options.eval_data, True))
 
 
 def _check_data(training: Training, job: Job) -> None:
@@ -179,10 +192,16 @@ def _check_data(training: Training, job: Job) -> None:
 
 
 def _recipe(
-    request: Request, cluster: Cluster, training: Training, job: Job, model: torch.nn.Module
+    request: Request,
+    cluster: Cluster,
+    spec: ModelSpec,
+    options: TrainOptions,
+    optimizer: str,
+    texts: _Texts,
+    job: Job,
+    model: torch.nn.Module,
 ) -> Recipe:
-    spec, options, schedule = training.spec, training.options, training.options.schedule
-    shapes = read_batch(job.batch).shapes
+    schedule = options.schedule
     fixed: dict[str, Any] = {}
     free: dict[str, Any] = {
         "--warmup": schedule.warmup,
@@ -195,8 +214,8 @@ def _recipe(
         free["--steps, over which the rate decays,"] = options.steps
     if isinstance(spec, HubSpec):
         fixed["MODEL"] = "hf:"  # its content counts, and not its name
-        text, eval_text, tokenizer = training.text, training.eval_text, training.tokenizer
-        fixed["--batch"], fixed["--seq"] = shapes[0]
+        tokenizer, text, eval_text = texts
+        fixed["--batch"], fixed["--seq"] = read_batch(job.batch).shapes[0]
         fixed["the checksum of the text of --data"] = text and text.file.digest[:8]
         fixed["the checksum of the tokenizer"] = tokenizer and _tokenizer_checksum(tokenizer)
         fixed["the checksum of the tokens of --data"] = text and resuming.digest(text.sample())[:8]
@@ -205,15 +224,24 @@ def _recipe(
     else:
         fixed["MODEL"] = f"{spec.path.name}:{spec.name}"  # not its folder, so that a run can move
         free[f"the checksum of {spec.path.name}"] = resuming.digest(spec.path.read_bytes())[:8]
-    fixed |= {"--seed": spec.seed, "the kind of optimizer": training.optimizer}
+    fixed |= {"--seed": spec.seed, "the kind of optimizer": optimizer}
+    given, problem = _searched(request, cluster, job, model)
+    search = "" if request.plan else resuming.digest((sorted(given.items()), *problem, fixed))
     modules = resuming.describe_modules(model)
-    trained = [parameter.requires_grad for parameter in model.parameters()]
-    # The seed and the optimizer are in `fixed`, whether or not they were given.
-    given = {key: x for key, x in request.options.items() if x is not None}
-    given |= {"seed": None, "optimizer": None}
-    searched = sorted(given.items()), cluster, shapes, modules, trained, fixed
-    search = resuming.digest(searched) if request.plan is None else ""
     return Recipe(fixed, free, modules, search, dict(getattr(spec, "settings", {})))
+
+
+def _searched(
+    request: Request, cluster: Cluster, job: Job, model: torch.nn.Module
+) -> tuple[dict[str, Any], tuple[Any, ...]]:
+    """The options and the problem on which a plan depends, besides a recipe's `fixed`."""
+    given = {
+        key: value
+        for key, value in request.options.items()
+        if value is not None and key not in ("seed", "optimizer")
+    }
+    trained = [parameter.requires_grad for parameter in model.parameters()]
+    return given, (cluster, read_batch(job.batch).shapes, resuming.describe_modules(model), trained)
 
 
 def _tokenizer_checksum(tokenizer: Any) -> str:
@@ -222,15 +250,15 @@ def _tokenizer_checksum(tokenizer: Any) -> str:
     return resuming.digest((vocabulary, start_tokens(tokenizer), tokenizer.eos_token_id))[:8]
 
 
-def _saved_run(out: Path) -> Run | None:
+def _saved_run(out: Path, spec: ModelSpec) -> Run | None:
     """What the newest checkpoint says of the run so far."""
     if not (saved := run_folder.whole_checkpoints(out)):
         return None
     with run_folder.offering_way_back(out):
         run: Run = checkpoint_files.read(saved[-1]).values["extra"]
-    if not {"recipe", "progress"} <= run.keys():
+    if not run_folder.is_by_train(saved[-1]):
         raise ShardwrightError(f"train didn't write {saved[-1]}. Choose another --out.")
-    return released_runs.with_own_config(run) if released_runs.is_released(run) else run
+    return released_runs.with_own_config(run, spec) if released_runs.is_released(run) else run
 
 
 def _with_own_settings(
@@ -279,12 +307,11 @@ def _resumed(training: Training, saved: Run, model: torch.nn.Module) -> Training
     return dataclasses.replace(training, upgrades=upgrades)
 
 
-def _former_plan(saved: Run, training: Training, job: Job, model: torch.nn.Module) -> Plan | None:
+def _former_plan(saved: Run, out: Path, job: Job, model: torch.nn.Module) -> Plan | None:
     """A search takes time, and under a time limit it may not find the same plan again."""
-    if saved["recipe"]["search"] == training.recipe.search:
-        with contextlib.suppress(ShardwrightError):
-            plan = Plan.load(training.options.out / PLAN_FILE)
-            if plan_file.digest(plan) == saved["plan"]:
-                api.check_plan(plan, model, job.batch, job.loss_fn, plan.cluster.devices)
-                return plan
+    with contextlib.suppress(ShardwrightError):
+        plan = Plan.load(out / PLAN_FILE)
+        if plan_file.digest(plan) == saved["plan"]:
+            api.check_plan(plan, model, job.batch, job.loss_fn, plan.cluster.devices)
+            return plan
     return None

@@ -23,6 +23,7 @@ from planner.capture.slots import tensor_slots
 from shardwright import ShardwrightError
 from shardwright.hf_files import translate_checkpoint
 from shardwright.model_spec import FileSpec, HubSpec
+from shardwright.resuming import Recipe
 from shardwright.train import Training, train
 from shardwright.train_options import TrainOptions
 
@@ -544,18 +545,19 @@ def first_loss(ranks, spec, folder):
         job.model(), job.batch, loss_fn=job.loss_fn, cluster="2xH100", mode="fsdp"
     )
     folder.mkdir()
+    training = Training(spec, TrainOptions(folder, 1), "sgd", Recipe({}, {}, {}, ""))
 
     def work():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            loss = train(Training(spec, TrainOptions(folder, 1), "sgd"), plan).loss
+            loss = train(training, plan).loss
         return loss, " ".join(str(each.message) for each in caught)
 
     return ranks(2).run(work)[0]
 
 
 @pytest.mark.parametrize("form", ["shards", "pickle", "untied"])
-def test_train_starts_as_from_pretrained_does_and_warns_if_not_by_slices(ranks, tmp_path, form):
+def test_train_starts_as_from_pretrained_does(ranks, tmp_path, form):
     model = scrambled(transformer("llama", tie_word_embeddings=True)).bfloat16()
     model.generation_config.max_length = 77
     model.save_pretrained(tmp_path, max_shard_size="20KB" if form == "shards" else "1GB")
@@ -566,10 +568,9 @@ def test_train_starts_as_from_pretrained_does_and_warns_if_not_by_slices(ranks, 
         state = model.state_dict() | {"lm_head.weight": torch.randn(61, 32).bfloat16()}
         saved(state, tmp_path / "model.safetensors")
     spec = HubSpec(str(tmp_path), seq=8)
-    loss, warned = first_loss(ranks, spec, tmp_path / "run")
+    loss, _ = first_loss(ranks, spec, tmp_path / "run")
     reference = type(model).from_pretrained(tmp_path, dtype=torch.float32)
     assert loss == pytest.approx(reference(**spec.load().batch).loss.item(), rel=1e-5)
-    assert ("every rank holds all" in warned) == (form != "shards")
     trained = type(model).from_pretrained(tmp_path / "run/model")
     assert trained.generation_config.max_length == 77
     torch.testing.assert_close(trained.lm_head.weight, reference.lm_head.weight, atol=0.1, rtol=0)

@@ -81,7 +81,7 @@ def run(ranks, tmp_path, monkeypatch):
     (tmp_path / "job.py").write_text(JOB)
     monkeypatch.chdir(tmp_path)
 
-    def work(line, fault):
+    def work(line, fault, patches):
         with (
             pytest.MonkeyPatch.context() as patch,
             contextlib.redirect_stderr(io.StringIO()) as err,
@@ -91,12 +91,14 @@ def run(ranks, tmp_path, monkeypatch):
             patch.setattr(messages, "warned", set())
             patch.setenv("TORCHELASTIC_RUN_ID", "test")
             patch.setenv("FAULT", fault)
+            for target, value in patches:
+                patch.setattr(target, value)
             with torch.serialization.safe_globals([argparse.Namespace]):
                 pass  # leaving it withdraws what an earlier Job vouched for, as a new process does
             return main(line.format(rank=torch.distributed.get_rank()).split()), err.getvalue()
 
-    def on_ranks(line, size=2, fault=""):
-        statuses, said = zip(*ranks(size).run(work, line, fault), strict=True)
+    def on_ranks(line, size=2, fault="", patches=()):
+        statuses, said = zip(*ranks(size).run(work, line, fault, patches), strict=True)
         assert len(set(statuses)) == 1, said
         return statuses[0], said[0]
 
@@ -240,6 +242,13 @@ def test_a_folder_with_a_file_of_another_tool_in_the_way_is_left_as_it_is(run, n
     put(f"run/{name}")
     before = contents("run")
     assert run(f"{LINE} --steps 1")[0] == 2 and contents("run") == before
+
+
+@pytest.mark.parametrize("before", ["", '{"step": 1, "acc": 0.5}\n'])
+def test_a_line_of_another_tool_that_is_cut_off_is_left_as_it_is(run, before):
+    put("run/metrics.jsonl", before + '{"step": 2, "acc": 0.')
+    files = contents("run")
+    assert "metrics.jsonl is in the way" in run(f"{LINE} --steps 1")[1] and contents("run") == files
 
 
 def test_what_a_user_adds_to_a_run_or_changes_in_it_stays(run):
@@ -422,6 +431,45 @@ def test_a_released_run_goes_on_with_its_own_state_and_settings_from_half_its_ep
     torch.testing.assert_close(trained.lm_head.weight, model.lm_head.weight)
     assert [path.name for path in contents(checkpoint.folder)] == ["notes.txt"]
     assert Path("run/model/README.md").exists()
+
+
+def test_files_that_the_release_may_not_have_written_are_refused_or_else_copied(run, released):
+    line = "train hf:base --data text.txt --mode data --steps 5 --out run"
+    weights = Path("base/model.safetensors").read_bytes()
+    for name, content in {
+        "plan.json": Path("run/plan.json").read_bytes().replace(b"fsdp", b"data"),
+        "model/config.json": Path("run/model/config.json").read_bytes() + b" ",
+        "model/model.safetensors": weights,
+    }.items():
+        Path("run", name).rename("aside")
+        Path("run", name).write_bytes(content)
+        before = contents("run")
+        assert f"run/{name} is in the way" in run(line)[1] and contents("run") == before
+        Path("aside").replace(Path("run", name))
+
+    # As if exported at a step that is no longer kept.
+    Path("run/model/model.safetensors").write_bytes(weights)
+    os.utime("run/model/model.safetensors", (0, 0))
+    assert "run/earlier now holds a copy" in succeeds(run(line))
+    assert Path("run/earlier/model/model.safetensors").read_bytes() == weights
+    assert Path("run/model/model.safetensors").read_bytes() != weights
+
+
+def test_a_released_run_keeps_its_set_and_its_plan(run, released):
+    # As if it had been started with --set, to the value that it saved.
+    config = json.loads(Path("base/config.json").read_text())
+    Path("base/config.json").write_text(json.dumps(config | {"activation_function": "silu"}))
+    line = "train hf:base --data text.txt --mode fsdp --out run --steps"
+    assert "and is now silu" in run(f"{line} 5 --set activation_function=silu")[1]
+    cluster = shardwright.Plan.load("run/plan.json").cluster
+    saved = checkpoint_files.read(Path("run/checkpoints/step-00000004")).values["extra"]["plan"]
+    patches = [  # its machine, and the digest that its plan had with the paths
+        ("shardwright.commands.local_cluster", lambda devices: cluster),
+        ("planner.plan_file.digest", lambda plan: saved),
+    ]
+    for steps in (5, 6):
+        said = succeeds(run(f"{line} {steps}", patches=patches))
+        assert "activation_function relu" in said and "Planning" not in said
 
 
 def test_a_released_run_without_a_checkpoint_starts_again_and_then_knows_its_inputs(run, released):

@@ -43,6 +43,8 @@ _READS = {"tolist", "__repr__", "__format__", "item", "__float__", "__int__", "_
 _EXPOSES = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "apply_"}
 _EXPOSES |= {"map_", "map2_", "share_memory_", "__reduce_ex__"}
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
+# These read integer operands, of up to so many dimensions, straight from memory.
+_READS_INDICES = {"__getitem__": 0, "__setitem__": 0, "tensor_split": 1}
 
 _NONE = Storage()  # stands for the storage of whatever is no dense CPU tensor
 _natively = torch._C._DisableTorchDispatch
@@ -341,6 +343,14 @@ class _AroundDispatcher(TorchFunctionMode):
             twin.requires_grad_(tensor.requires_grad)
             vars(twin).update(copy.deepcopy(vars(tensor), memo))
             return twin
+        if name in _READS_INDICES:
+            leaves, structure = flatten(args[1:])
+            with tape.paused():
+                leaves = [
+                    tape.real(x, keep=False) if _is_index(x, _READS_INDICES[name]) else x
+                    for x in leaves
+                ]
+            args = args[0], *unflatten(leaves, structure)
         if name in _FROM_DATA and args and isinstance(args[0], Storage):  # a mapped file, say
             with tape.paused():
                 return func(*args, **kwargs)
@@ -350,6 +360,10 @@ class _AroundDispatcher(TorchFunctionMode):
             with tape.paused():
                 args = [_elements(tape, x) if isinstance(x, list | tuple) else x for x in args]
         return func(*args, **kwargs)
+
+
+def _is_index(value: Any, dims: int) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.int64 and value.dim() <= dims
 
 
 def _elements(tape: Tape, data: Any) -> Any:

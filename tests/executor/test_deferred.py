@@ -142,6 +142,12 @@ def saved_and_loaded(model, a, b):
     state["weight"].zero_()
 
 
+def indices_read_from_memory(model, a, b):
+    row = torch.randint(5, ())
+    a[row, [row, row + 1]] = 3
+    b[:3] = torch.tensor_split(a * 2, torch.arange(1, 3) * 3)[1]
+
+
 def many_small_writes(model, a, b):
     for index in range(300):
         a[index % 24, index // 24] = index
@@ -155,7 +161,7 @@ def in_other_threads(model, a, b):
 
 EDITS = [through_data, torch_initialisers, indices_and_masks, copies, conversions, values_in_python]
 EDITS += [numpy_memory, generators, a_forward_pass, reparametrised, saved_and_loaded]
-EDITS += [many_small_writes, in_other_threads]
+EDITS += [many_small_writes, in_other_threads, indices_read_from_memory]
 
 
 def with_adapters(model):

@@ -23,6 +23,7 @@ from planner import kinds, torch_internals
 from planner.capture.batch import read_batch
 from planner.capture.export import Purpose, Trace
 from planner.capture.slots import Slot, assign
+from planner.capture.updates import apply_updates
 from planner.capture.variants import Variants
 from planner.graph import Graph, Op
 from planner.plan import Plan
@@ -160,8 +161,7 @@ class Runner:
                 tensor = slots[op.key].tensor.copy_(tensor)
             self._checksums.trust(_words(op), tensor)
             self.updated.add(op.key)
-        for update in trace.updates:
-            update.apply()
+        apply_updates(trace.updates)
 
 
 def _buffers_and_constants(graph: Graph, slots: Mapping[str, Slot]) -> dict[Op, torch.Tensor]:

@@ -1,5 +1,7 @@
-"""Finds draws from Python's and numpy's generators, whose numbers a capture would freeze."""
+"""Finds draws from random generators and from iterators, whose values a capture would freeze."""
 
+import gc
+import operator
 import random
 from collections.abc import Hashable
 from typing import Any
@@ -15,12 +17,15 @@ class Draws:
     def __init__(self) -> None:
         self._states = [("Python's random", random, _state(random))]
         self._states += [("numpy.random", np.random, _state(np.random))]
+        self._iterators: list[tuple[str, Any, list[Any]]] = []
 
     def notice(self, name: str, value: Any) -> bool:
         """For a walk to call with each object. It tells whether to go into it."""
         is_generator = issubclass(type(value), _GENERATORS)
         if is_generator and not isinstance(value, random.SystemRandom):
             self._states.append((f"'{name}'", value, _state(value)))
+        elif _is_iterator(value):
+            self._iterators.append((name, value, _position(value)))
         return not is_generator
 
     def refuse(self) -> None:
@@ -30,6 +35,33 @@ class Draws:
                     f"the model's forward draws from {name}, and capture would freeze those "
                     "numbers. Draw them with torch.rand, or pass them in the batch."
                 )
+        for name, iterator, position in self._iterators:
+            if _position(iterator) != position:
+                raise advanced(name)
+
+
+def advanced(name: str) -> ShardwrightError:
+    return ShardwrightError(
+        f"the model's forward advances the iterator '{name}', which capture would freeze. Count "
+        "in a buffer, or pass the value in the batch."
+    )
+
+
+def _is_iterator(value: Any) -> bool:
+    """One whose state is hidden: the attributes of any other are followed."""
+    return type(value).__module__ in ("builtins", "itertools") and hasattr(type(value), "__next__")
+
+
+def _position(iterator: Any, outer: tuple[int, ...] = ()) -> list[Any]:
+    """How far it is, and the iterators inside it. A `count` tells that only in its `repr`."""
+    outer = (*outer, id(iterator))
+    frame = getattr(iterator, "gi_frame", None)
+    position = [repr(iterator), operator.length_hint(iterator), frame and frame.f_lasti]
+    for part in gc.get_referents(iterator):
+        for each in part if type(part) is tuple else [part]:  # as `zip` and `map` hold theirs
+            is_inner = _is_iterator(each) and id(each) not in outer
+            position.append(_position(each, outer) if is_inner else id(each))
+    return position
 
 
 def _state(generator: Any) -> Hashable:

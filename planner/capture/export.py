@@ -255,8 +255,9 @@ def _updates(
         id(x) for part in model.modules() for x in torch_internals.tensor_tables(part).values()
     }
     own, constant = set(map(id, state.values())), functools.partial(constant_value, recorder)
+    copies: dict[int, Any] = {}
     updates = (
-        update_for(change, walk, own, constant)
+        update_for(change, walk, own, constant, copies)
         for change in changes(walk, unordered=tables)
         if not (id(change.place.holder) in tables and isinstance(change.after, torch.Tensor))
     )

@@ -1,9 +1,12 @@
 """A trace holds while the Python values that its forward read are as they were."""
 
+import ctypes
 import functools
 import itertools
+import threading
 import types
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from multiprocessing import sharedctypes, synchronize
 from typing import Any
 
 import torch
@@ -14,7 +17,15 @@ from planner.capture.export import Subject
 from planner.capture.places import BUFFERS, CONTENTS, FIELDS, MISSING, SEQUENCES, Place
 from planner.capture.reads import Reads
 from planner.capture.slots import Slot
-from planner.capture.walk import ATOMS, FORWARDERS, Walk, is_transparent, items_of
+from planner.capture.walk import (
+    ATOMS,
+    CACHE,
+    FORWARDERS,
+    Walk,
+    cache_entries,
+    is_transparent,
+    items_of,
+)
 from planner.capture.watch import Watch
 from planner.collector import paused
 
@@ -65,13 +76,32 @@ class Guard:
                 walk.places.pop((id(table), attribute), None)
         owned = {id(tensor): name for name, tensor in subject.former_parameters.items()}
         owned |= {id(slot.tensor): name for name, slot in slots.items()}
-        watch = _watch(walk, owned)
-        digest: Digest = [(name, read()) for name, read in _SWITCHES.items()]
+        watch, readers = _watch(walk, owned), [*_SWITCHES.items(), *_native_readers(walk)]
+        for _, read in readers:
+            watch.reading(read)
+        digest: Digest = [(name, read()) for name, read in readers]
         digest += _places(walk)
         for key, (name, value) in walk.objects.items():
             is_bound = key in self._kept or not is_transparent(type(value))
             digest.append((name, owned.get(key) or (is_bound and key, _state(walk, value))))
         return walk, digest, watch
+
+
+def _native_readers(walk: Walk) -> Iterator[tuple[str, Callable[[], Hashable]]]:
+    """For the state of objects that a walk can't or mustn't look into."""
+    for name, value in walk.objects.values():
+        if type(value) is CACHE and value in walk.caches:
+            yield name, functools.partial(_still_holds, value, walk.caches[value])
+        elif issubclass(type(value), threading.Event | synchronize.Event):
+            yield name, value.is_set
+        elif issubclass(type(value), sharedctypes.SynchronizedBase):
+            yield name, functools.partial(bytes, value.get_obj())
+        elif issubclass(type(value), (ctypes.Array, ctypes.c_int.__mro__[1])):  # or any scalar
+            yield name, functools.partial(bytes, value)
+
+
+def _still_holds(cache: Any, entries: list[Any]) -> bool:
+    return set(map(id, cache_entries(cache))).issuperset(map(id, entries))
 
 
 def _places(walk: Walk) -> Iterator[tuple[str, Hashable]]:
@@ -144,6 +174,4 @@ def _watch(walk: Walk, owned: Collection[int]) -> Watch:
     for key, (_, value) in walk.objects.items():
         if issubclass(type(value), torch.Tensor) and key not in owned:
             watch.reading(functools.partial(_tensor_state, value))
-    for read in _SWITCHES.values():
-        watch.reading(read)
     return watch

@@ -1,5 +1,6 @@
 """Records every function that runs during a capture, and so the state that forward can read."""
 
+import argparse
 import builtins
 import contextlib
 import importlib.util
@@ -10,16 +11,16 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from costmodel.errors import ShardwrightError
 from planner import torch_internals
 from planner.capture import names
-from planner.capture.draws import Draws
+from planner.capture.draws import Draws, advanced
 from planner.capture.names import Name, Use
 from planner.capture.walk import LIBRARIES, RAN, Walk, items_of, package
 
 Roots = Iterable[tuple[str, Any]]
 
 _TRACING = (*torch_internals.TRACING_MODULES, "sympy.", "mpmath.", "planner.", "costmodel.")
+_NAMESPACE_HAS = argparse.Namespace.__contains__.__code__  # `"key" in args`
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 
 
@@ -32,11 +33,12 @@ class Reads:
         self.names: set[Name] = {name for key in always for name in names.attribute(key)}
         self.globals: dict[str, dict[str, Any]] = {}
         self.imports: dict[str, None] = {}
+        self.caches: dict[Any, list[Any]] = {}
         self.codes: list[types.CodeType] = []  # `names` has their ids
 
     def walk(self, roots: Roots, walk: Walk | None = None) -> Walk:
         """What these reads reach now."""
-        walk = walk or Walk()
+        walk = walk or Walk(caches=self.caches)
         walk.add(roots, self.names)
         for name, variables in self.globals.items():
             walk.add_globals(name, variables)
@@ -94,9 +96,12 @@ class Listener:
         if opened is None and not self._importing:
             if code.co_name == "_find_and_load":  # what an import does, it does once
                 self._importing = True
+                self.reads.imports[frame.f_locals["name"]] = None
                 return self._on_import
             self.reads.codes.append(code)
             opened = self._seen[key] = self._record(code, frame.f_globals)
+        if code is _NAMESPACE_HAS:
+            self._note(names.attribute(frame.f_locals["key"]))
         for name in opened or ():
             if name in frame.f_locals:
                 self._open(frame.f_locals[name])
@@ -143,6 +148,8 @@ class Listener:
                 with contextlib.suppress(ImportError):  # a string that only looks like a module
                     name = importlib.util.resolve_name(name, variables.get("__package__"))
                     self.reads.imports |= dict.fromkeys((name, package(name)))
+            elif held is sys and name == "modules":  # as in `sys.modules[__name__]`
+                self.reads.imports[module] = None
             elif use is Use.ALL_OF_LOCAL:
                 opened.append(name)
             elif use is Use.ALL_ATTRIBUTES and issubclass(type(held), type | types.ModuleType):
@@ -203,8 +210,5 @@ class Listener:
     def _next(self, iterator: Any, /, *default: Any) -> Any:
         is_built_in = type(getattr(type(iterator), "__next__", None)) is types.WrapperDescriptorType
         if is_built_in and id(iterator) in self.walk.objects and self._is_forward():
-            raise ShardwrightError(
-                f"the model's forward advances the iterator '{self.walk.objects[id(iterator)][0]}'"
-                ", which capture would freeze. Count in a buffer, or pass the value in the batch."
-            )
+            raise advanced(self.walk.objects[id(iterator)][0])
         return next(iterator, *default)

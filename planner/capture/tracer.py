@@ -149,7 +149,9 @@ class Tracer(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        resume = self._listener.pause()  # torch's own work reads nothing of the model's
+        resume = self._listener.pause()  # torch's own work reads nothing of the model's,
+        if any(map(callable, (*args, *(kwargs or {}).values()))):  # but a callback does
+            resume()
         try:
             if self._inside_function:
                 return func(*args, **(kwargs or {}))

@@ -4,7 +4,7 @@ import copy
 import operator
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -32,8 +32,13 @@ class Update(NamedTuple):
     value: Any
     shared: dict[int, Any]
 
-    def apply(self) -> None:
-        self.place.write(copy.deepcopy(self.value, dict(self.shared)))
+
+def apply_updates(updates: Iterable[Update]) -> None:
+    """An object that forward made and stored in two places is one new object in both."""
+    copies: dict[int, Any] = {}
+    for place, value, shared in updates:
+        copies |= shared
+        place.write(copy.deepcopy(value, copies))
 
 
 class Withheld:
@@ -117,9 +122,11 @@ def update_for(
     walk: Walk,
     own: Collection[int],
     constant: Callable[[torch.Tensor], torch.Tensor | None],
+    copies: dict[int, Any],
 ) -> Update | None:
     """How a step makes the change. None if it only lists the model's `own` tensors, as a
-    recurrent layer does. `constant` computes a fake that depends on no input."""
+    recurrent layer does. `constant` computes a fake that depends on no input. `copies` is
+    `deepcopy`'s memo for all of one capture's changes."""
     place, before, value = change
     shared: dict[int, Any] = {id(MISSING): MISSING}
     stand_ins: dict[int, Any] = {}
@@ -150,7 +157,8 @@ def update_for(
         old, new = (_count_withheld(x, stand_ins) for x in (before, value))
         if 0 < old < new:
             raise _stored_tensor(place.name)
-    return Update(place, copy.deepcopy(value, shared | stand_ins), shared)
+    copies |= shared | stand_ins
+    return Update(place, copy.deepcopy(value, copies), shared)
 
 
 def _is_equal(old: Any, new: torch.Tensor) -> bool:

@@ -39,6 +39,7 @@ _WRAPPERS: tuple[Any, ...] = (
 _TRANSPARENT = {dict, OrderedDict, defaultdict, list, deque, set, frozenset, *_WRAPPERS, *BUFFERS}
 _TRANSPARENT |= {types.FunctionType, types.SimpleNamespace}
 FORWARDERS: tuple[Any, ...] = (threading.local, *weakref.ProxyTypes)  # of `__dict__`
+CACHE: Any = type(functools.cache(int))
 RAN = "ran"  # the use of a code object's id
 LIBRARIES = frozenset({"torch", "numpy", "sympy", "planner", *sys.stdlib_module_names})
 
@@ -75,11 +76,17 @@ class Table:
 
 class Walk:
     """`follows` tells, from a value and the name of its place, whether to go into it. With
-    `everything`, all names count as given."""
+    `everything`, all names count as given. `caches` has the entries that each `lru_cache` had in
+    an earlier walk: those that come later are no change."""
 
     def __init__(
-        self, follows: Callable[[str, Any], bool] = lambda *_: True, *, everything: bool = False
+        self,
+        follows: Callable[[str, Any], bool] = lambda *_: True,
+        *,
+        everything: bool = False,
+        caches: dict[Any, list[Any]] | None = None,
     ) -> None:
+        self.caches = {} if caches is None else caches
         self.names: dict[Hashable, set[Hashable]] = defaultdict(set)  # each with its uses
         self.objects: dict[int, tuple[str, Any]] = {}
         self.tables: dict[int, Table] = {}
@@ -202,6 +209,10 @@ class Walk:
                 self._reach(f"{name}[#0]", contents)
             elif not issubclass(kind, BUFFERS):
                 self._reach_items(name, contents)
+            elif issubclass(kind, np.ndarray) and contents.dtype == object:
+                self._reach_items(name, contents.flat)
+        elif kind is CACHE and package(value.__module__) not in LIBRARIES:
+            self._reach_items(name, self.caches.setdefault(value, cache_entries(value)))
         elif issubclass(kind, tuple | frozenset):
             self._reach_parts(name, value, list(value))
         elif issubclass(kind, _WRAPPERS):
@@ -303,6 +314,13 @@ def items_of(holder: Any) -> Any:
         with contextlib.suppress(TypeError, ReferenceError):  # a proxy's object may be gone
             return vars(holder)
     return object.__getattribute__(holder, "__dict__") if kind.__dictoffset__ else None
+
+
+def cache_entries(function: Any) -> list[Any]:
+    """The objects that an `lru_cache` holds, among them its results."""
+    parts = [x for x in gc.get_referents(function) if x is not vars(function)]
+    table = next(x for x in reversed(parts) if type(x) is dict)  # results come before it
+    return [*table.values(), *(x for x in parts if x is not table)]
 
 
 def tensor_attributes(tensor: torch.Tensor) -> dict[str, Any]:

@@ -40,7 +40,8 @@ class WrittenState:
         state: dict[str, Any] = {}
         for path in self._paths:
             # A value is restored whole, with all that is in it.
-            is_inside = any(_leads_to(x.removesuffix(_ALL), path) for x in self._paths if x != path)
+            others = (x for x in self._paths if x not in (path, path + _ALL))
+            is_inside = any(_leads_to(x.removesuffix(_ALL), path) for x in others)
             if place := not is_inside and self._find(roots, path):
                 value = place.read()
                 if value is MISSING:
@@ -53,14 +54,14 @@ class WrittenState:
 
     def restore(self, roots: Roots, state: Mapping[str, Any]) -> None:
         writes = []
-        for key, value in state.items():
+        for key, value in copy.deepcopy(dict(state)).items():
             place = self._find(roots, key.removesuffix(_UNSET))
             if place is None or (place.key is CONTENTS and not _fits(place, value)):
                 raise ShardwrightError(
                     f"the checkpoint holds '{key}', which forward had written, and this model has "
                     "no such place. Build the model as the run that saved it did."
                 )
-            writes.append((place, MISSING if key.endswith(_UNSET) else copy.deepcopy(value)))
+            writes.append((place, MISSING if key.endswith(_UNSET) else value))
         for place, value in writes:
             place.write(value)
         self._paths |= dict.fromkeys(key.removesuffix(_UNSET) for key in state)

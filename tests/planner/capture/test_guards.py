@@ -1,12 +1,15 @@
 """Python state: what makes a new capture, what doesn't, and what forward's writes leave behind."""
 
+import argparse
 import collections
 import contextvars
 import copy
 import dataclasses
 import enum
 import functools
+import importlib
 import itertools
+import multiprocessing
 import operator
 import os
 import pickle
@@ -25,6 +28,7 @@ from torch import nn
 
 from planner.capture.batch import read_batch
 from planner.capture.export import Purpose, Subject
+from planner.capture.updates import apply_updates
 from planner.capture.variants import Variants
 from shardwright import ShardwrightError
 
@@ -42,8 +46,7 @@ class Steps:
         sized = self.variants.at(self.batch, self.batch.shapes, Purpose.TRAIN)
         if not any(sized.trace is trace for trace in self.traces):
             self.traces.append(sized.trace)
-        for update in sized.trace.updates:
-            update.apply()
+        apply_updates(sized.trace.updates)
         return sized.general
 
     def factor(self):
@@ -143,6 +146,20 @@ CHANGES = {
         "m.p.start_dim = 4",
     ),
     "tensor_shape": ("t = torch.ones(1)", "len(t)", "t.data = torch.ones(5)"),
+    "cached_object": ("f = functools.lru_cache(lambda: Box(x=1))", "f().x", "f().x = 5"),
+    "cached_dict": ("f = functools.lru_cache(lambda: {'x': 1})", "f()['x']", "f()['x'] = 5"),
+    "cleared_cache": (
+        "X = 1; f = functools.cache(lambda: X); f()",
+        "f()",
+        "X = 5; f.cache_clear()",
+    ),
+    "own_module": ("X = 1", "sys.modules[__name__].X", "X = 5"),
+    "computed_import": ("X = 1", "importlib.import_module(__name__).X", "X = 5"),
+    "shared_value": ("v = multiprocessing.Value('i', 1)", "v.value", "v.value = 5"),
+    "raw_value": ("v = multiprocessing.RawValue('i', 1)", "v.value", "v.value = 5"),
+    "event": ("e = threading.Event()", "1 + 4 * e.is_set()", "e.set()"),
+    "in_namespace": ("a = argparse.Namespace()", "1 + 4 * ('x' in a)", "a.x = 0"),
+    "object_array": ("c = np.array([Box(x=1)])", "c[0].x", "c[0].x = 5"),
 }
 
 
@@ -155,7 +172,9 @@ def run(monkeypatch):
     def run(setup, expression):
         module = types.ModuleType("script")
         libraries = [collections, contextvars, dataclasses, enum, functools, itertools, operator]
-        libraries += [os, random, threading, torch, weakref]
+        libraries += [argparse, importlib, multiprocessing, os, random, sys]
+        libraries += [threading, torch, weakref]
+        monkeypatch.setitem(sys.modules, "script", module)
         scope = vars(module)
         scope.update({x.__name__: x for x in libraries}, np=np, nn=nn, Box=types.SimpleNamespace)
         scope["m"] = scaled(eval(f"lambda m: {expression}", scope))
@@ -194,6 +213,18 @@ def test_a_module_that_forward_imports_is_guarded_and_its_writes_count(tmp_path,
     del sys.modules["late_settings"]
 
 
+def test_a_change_in_a_function_that_torch_calls_is_seen():
+    def loss_fn(h, _):
+        return nn.functional.triplet_margin_with_distance_loss(
+            h, h, h, distance_function=lambda a, b: (a - b).sum(1) * scale
+        )
+
+    scale, step = 1, Steps(nn.Linear(16, 4).double(), loss_fn=loss_fn)
+    step()
+    scale = 5
+    assert {op.args["other"] for op in step().ops if op.kind == "mul"} == {5}
+
+
 def test_a_change_in_loss_fn_is_seen():
     class Loss:
         weight = 1
@@ -223,6 +254,9 @@ UNREAD = {
     ),
     "environment": ("", "1", "os.environ['SCALE'] = str(i)"),
     "generator": ("m.r = random.Random(0)", "int(bool(m.r))", "m.r.random()"),
+    "iterator": ("m.r = itertools.count()", "int(bool(m.r))", "next(m.r)"),
+    "cache": ("f = functools.lru_cache(lambda x: x)", "f(1)", "f(i + 2)"),
+    "ordered_item": ("d = collections.OrderedDict(x=1)", "d['x']", "d['step'] = i"),
 }
 
 
@@ -263,6 +297,8 @@ WRITES = {
     "item": ("d = collections.Counter()", "d['a.b'] += 1; return d['a.b']"),
     "numbered_item": ("m.d = {}", "m.d[len(m.d)] = 0; return len(m.d)"),
     "new_object": ("m.d = {'n': [0]}", "m.d = {'n': [m.d['n'][0] + 1]}; return m.d['n'][0]"),
+    "alias": ("m.p = None", "\n if not m.p: m.p = m.q = []\n m.p.append(0); return len(m.q)"),
+    "new_list": ("m.p = None", "m.p = m.p or []; m.p.append(0); return len(m.p)"),
     "global": ("n = 0", "global n; n += 1; return n"),
     "class": ("class C: n = 0", "C.n += 1; return C.n"),
     "slots": ("class C: __slots__ = ('n',)\nm.c = C(); m.c.n = 0", "m.c.n += 1; return m.c.n"),
@@ -349,6 +385,10 @@ def test_a_hook_may_hand_an_activation_to_forward_and_no_later_code_gets_a_fake(
         ("m.log = []", "m.log.append(m.b.bias.sum())", r"stores a tensor in 'model\.log'"),
         ("m.c = itertools.count()", "next(m.c)", r"advances the iterator 'model\.c'"),
         ("c = (x for x in range(9))", "next(c)", r"advances the iterator '<script>\.c'"),
+        ("m.c = itertools.count()", "m.c.__next__()", r"advances the iterator 'model\.c'"),
+        ("c = itertools.cycle('ab')", "[*zip('a', c)]", r"advances the iterator '<script>\.c'"),
+        ("c = (0 for _ in 'abc'); next(c)", "c.send(None)", r"advances the iterator"),
+        ("c = enumerate(range(9))", "\n for _ in c: break\n pass", r"advances the iterator"),
         ("c = Box(r=np.random.default_rng(0))", "c.r.random()", r"draws from '<script>\.c\.r'"),
     ],
 )

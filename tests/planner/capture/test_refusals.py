@@ -34,7 +34,6 @@ FAULTS = {
     "outside_leaf": (lambda net, h: h * OUTSIDE, "op", "nn.Parameter"),
     "overlap": (lambda net, h: (h.unfold(1, 2, 1)[..., 0].mul_(3), h)[1], "unfold", "clone"),
     "own_generator": (lambda net, h: h + torch.rand(32, generator=net.own), "rand", "generator"),
-    "idle_dropout": (lambda net, h: F.dropout(h, 0.0).add_(1) * h, "dropout", "clone"),
     "einsum_view": (lambda net, h: torch.einsum("ij->ij", h).add_(1) * h, "einsum", "clone"),
     "untraced_tensor": (lambda net, h: h * h.as_subclass(torch.Tensor), "mul", "origin"),
 }

@@ -1,6 +1,7 @@
 """Calls that are traced by copying an earlier one give what export itself gives for them."""
 
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from planner.capture.convert import convert
 from planner.capture.export import Purpose, Subject, export
 from planner.graph import Value, map_leaves, result_tensors
 from planner.symbolic import Tape
+from shardwright import ShardwrightError
 
 
 def near_misses(net, x):
@@ -133,6 +135,19 @@ def test_the_graph_gives_the_models_loss_and_gradients(function):
     losses = run(graph, model, x), model(x)
     gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in losses]
     torch.testing.assert_close((losses[0], gradients[0]), (losses[1], gradients[1]))
+
+
+def test_a_read_after_a_write_through_an_idle_dropout_is_right_or_refused():
+    """Which of the two depends on the version of torch."""
+
+    def function(net, x):
+        h = net.a(x)
+        return (F.dropout(h, 0.0).add_(1) * h).sum()
+
+    try:
+        test_the_graph_gives_the_models_loss_and_gradients(function)
+    except ShardwrightError as error:
+        assert re.search(r"(?s)dropout.*test_repeats\.py.*clone", str(error))
 
 
 def test_mixed_precision_casts_again_after_a_write_through_a_repeated_view():

@@ -1,9 +1,11 @@
-"""Finds draws from random generators and from iterators, whose values a capture would freeze."""
+"""Finds writes that no step could repeat: random draws, advanced iterators, shared memory."""
 
+import ctypes
 import gc
 import operator
 import random
 from collections.abc import Hashable
+from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ class Draws:
         self._states = [("Python's random", random, _state(random))]
         self._states += [("numpy.random", np.random, _state(np.random))]
         self._iterators: list[tuple[str, Any, list[Any]]] = []
+        self._shared: list[tuple[str, Any, bytes]] = []
 
     def notice(self, name: str, value: Any) -> bool:
         """For a walk to call with each object. It tells whether to go into it."""
@@ -26,6 +29,8 @@ class Draws:
             self._states.append((f"'{name}'", value, _state(value)))
         elif _is_iterator(value):
             self._iterators.append((name, value, _position(value)))
+        elif (memory := shared_memory(value)) is not None:
+            self._shared.append((name, memory, bytes(memory)))
         return not is_generator
 
     def refuse(self) -> None:
@@ -38,6 +43,19 @@ class Draws:
         for name, iterator, position in self._iterators:
             if _position(iterator) != position:
                 raise advanced(name)
+        for name, memory, contents in self._shared:
+            if bytes(memory) != contents:
+                raise ShardwrightError(
+                    f"'{name}' changed during the model's forward, and capture would freeze it. "
+                    "Change it between steps, or count in a buffer."
+                )
+
+
+def shared_memory(value: Any) -> Any:
+    """The ctypes scalar or array that it is, or that a `multiprocessing.Value` wraps; or None."""
+    if issubclass(type(value), SynchronizedBase):
+        return value.get_obj()
+    return value if issubclass(type(value), (ctypes.Array, *ctypes.c_int.__bases__)) else None
 
 
 def advanced(name: str) -> ShardwrightError:

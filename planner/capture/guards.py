@@ -1,18 +1,18 @@
 """A trace holds while the Python values that its forward read are as they were."""
 
-import ctypes
 import functools
 import itertools
 import threading
 import types
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from multiprocessing import sharedctypes, synchronize
+from multiprocessing import synchronize
 from typing import Any
 
 import torch
 from torch import nn
 
 from planner import torch_internals
+from planner.capture.draws import shared_memory
 from planner.capture.export import Subject
 from planner.capture.places import BUFFERS, CONTENTS, FIELDS, MISSING, SEQUENCES, Place
 from planner.capture.reads import Reads
@@ -94,10 +94,8 @@ def _native_readers(walk: Walk) -> Iterator[tuple[str, Callable[[], Hashable]]]:
             yield name, functools.partial(_still_holds, value, walk.caches[value])
         elif issubclass(type(value), threading.Event | synchronize.Event):
             yield name, value.is_set
-        elif issubclass(type(value), sharedctypes.SynchronizedBase):
-            yield name, functools.partial(bytes, value.get_obj())
-        elif issubclass(type(value), (ctypes.Array, ctypes.c_int.__mro__[1])):  # or any scalar
-            yield name, functools.partial(bytes, value)
+        elif (memory := shared_memory(value)) is not None:
+            yield name, functools.partial(bytes, memory)
 
 
 def _still_holds(cache: Any, entries: list[Any]) -> bool:

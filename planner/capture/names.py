@@ -73,10 +73,19 @@ def _in_instructions(code: types.CodeType) -> Iterator[Mention]:
                 yield Use.KEY, key, None
             elif name != "__dict__":
                 yield Use.ALL_ITEMS, name, None
-            elif _loads_fixed_local(before, steps) and steps[index + 1].opname != "CONTAINS_OP":
+            elif steps[index + 1].opname == "CONTAINS_OP" and (
+                code.co_name in _ATTRIBUTES or _follows_constant(steps[:index])
+            ):
+                continue  # the key is a name already: that of `__getattr__`'s caller, or a string
+            elif _loads_fixed_local(before, steps):
                 yield Use.ALL_OF_LOCAL, before.argval, None
-            elif steps[index + 1].opname != "CONTAINS_OP":
+            else:
                 yield Use.ALL_ATTRIBUTES, name, owner
+
+
+def _follows_constant(steps: Sequence[dis.Instruction]) -> bool:
+    """Whether these end with a constant, and then a variable or a chain of its attributes."""
+    return [step.opname for step in steps if step.opname != "LOAD_ATTR"][-2:-1] == ["LOAD_CONST"]
 
 
 def _loads_fixed_local(load: dis.Instruction, steps: Sequence[dis.Instruction]) -> bool:

@@ -35,6 +35,7 @@ ATOMS = frozenset(
 _WRAPPERS: tuple[Any, ...] = (
     *(functools.partial, types.MethodType, property, staticmethod, classmethod, slice),
     *(types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())),
+    types.MethodWrapperType,
 )
 _TRANSPARENT = {dict, OrderedDict, defaultdict, list, deque, set, frozenset, *_WRAPPERS, *BUFFERS}
 _TRANSPARENT |= {types.FunctionType, types.SimpleNamespace}

@@ -159,6 +159,8 @@ CHANGES = {
     "raw_value": ("v = multiprocessing.RawValue('i', 1)", "v.value", "v.value = 5"),
     "event": ("e = threading.Event()", "1 + 4 * e.is_set()", "e.set()"),
     "in_namespace": ("a = argparse.Namespace()", "1 + 4 * ('x' in a)", "a.x = 0"),
+    "in_dict": ("m.key = 'x'", "1 + 4 * (m.key in m.__dict__)", "m.x = 0"),
+    "bound_operator": ("x = [0]; f = x.__len__", "f()", "x *= 5"),
     "object_array": ("c = np.array([Box(x=1)])", "c[0].x", "c[0].x = 5"),
 }
 
@@ -256,6 +258,12 @@ UNREAD = {
     "generator": ("m.r = random.Random(0)", "int(bool(m.r))", "m.r.random()"),
     "iterator": ("m.r = itertools.count()", "int(bool(m.r))", "next(m.r)"),
     "cache": ("f = functools.lru_cache(lambda x: x)", "f(1)", "f(i + 2)"),
+    "in_dict": ("m.c = Box(x=1)", "int('x' in m.c.__dict__)", "m.step = m.c.step = i"),
+    "in_getattr": (
+        "class C:\n def __getattr__(s, k): return 1 + (k in s.__dict__)\nc = C()",
+        "c.x",
+        "c.step = i",
+    ),
     "ordered_item": ("d = collections.OrderedDict(x=1)", "d['x']", "d['step'] = i"),
 }
 
@@ -389,6 +397,7 @@ def test_a_hook_may_hand_an_activation_to_forward_and_no_later_code_gets_a_fake(
         ("c = itertools.cycle('ab')", "[*zip('a', c)]", r"advances the iterator '<script>\.c'"),
         ("c = (0 for _ in 'abc'); next(c)", "c.send(None)", r"advances the iterator"),
         ("c = enumerate(range(9))", "\n for _ in c: break\n pass", r"advances the iterator"),
+        ("v = multiprocessing.Value('i')", "v.value += 1", r"'<script>\.v' changed during"),
         ("c = Box(r=np.random.default_rng(0))", "c.r.random()", r"draws from '<script>\.c\.r'"),
     ],
 )

@@ -15,7 +15,7 @@ from planner.symbolic import concrete
 
 Work = Callable[[Fetch, int, int], Results]  # it takes the seed and the step's number too
 
-_MOST_COMPILED = 64  # each is for one shape, and its kernels stay in any case
+_MOST_COMPILED = 16  # batch shapes: torch keeps their kernels for ever. Later ones run eagerly
 
 
 @dataclasses.dataclass
@@ -27,16 +27,24 @@ class Programs:
     compiles: bool
 
     def __post_init__(self) -> None:
-        self._works: Recent[Hashable, Work] = Recent(_MOST_COMPILED) if self.compiles else Recent()
+        # A compiled program is for one shape, and one purpose and mask pattern.
+        self._works: Recent[Hashable, Work] = (
+            Recent(4 * _MOST_COMPILED) if self.compiles else Recent()
+        )
+        self._compiled_shapes: set[Hashable] = set()
 
     def work_for(self, whole: Graph, split: frozenset[int]) -> Work:
         """`split` has the inputs of which each rank passes only its own rows."""
-        key = whole, split, self.compiles and concrete(whole.input_shapes)
+        shapes = self.compiles and concrete(whole.input_shapes)
+        if self.compiles and len(self._compiled_shapes) < _MOST_COMPILED:
+            self._compiled_shapes.add(shapes)
+        compiles = shapes in self._compiled_shapes
+        key = whole, split, compiles and shapes
         work = self._works.items.get(key)
         if work is None:
-            graph = as_planned(self.plan, whole.concrete() if self.compiles else whole)
+            graph = as_planned(self.plan, whole.concrete() if compiles else whole)
             program = adapt(self.plan, graph, self.batch_axes, split, priced=False)
-            work = work_of(self.plan, graph, program, self.grid, self.homes, self.compiles)
+            work = work_of(self.plan, graph, program, self.grid, self.homes, compiles)
         return self._works.use(key, work, len(whole.ops))
 
 

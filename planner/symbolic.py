@@ -15,7 +15,8 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 _T = TypeVar("_T")
@@ -37,7 +38,8 @@ class Binding:
     def __init__(self, tape: "Tape", symbols: Mapping[Any, int]) -> None:
         self.tape, self.symbols = tape, symbols
         self.values: list[Any] = []  # by entry
-        self.made: dict[Hashable, Any] = {}
+        # A binding can outlive a program, which is then lowered again.
+        self.made: MutableMapping[PerShape[Any], Any] = weakref.WeakKeyDictionary()
         self._holds = True
 
     def select(self) -> bool:
@@ -231,6 +233,6 @@ class PerShape(Generic[_T]):
         if self._tape is None:
             return self.fixed  # type: ignore[return-value]
         made = self._tape.current.made
-        if self not in made:
-            made[self] = self._make(*concrete(self._args))
-        return made[self]
+        if (found := made.get(self)) is None:
+            found = made[self] = self._make(*concrete(self._args))
+        return found

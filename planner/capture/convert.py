@@ -17,12 +17,12 @@ from planner.capture.builder import Builder, Cell
 from planner.capture.dtypes import check_dtypes
 from planner.capture.export import Purpose, Trace
 from planner.capture.opaque import Apply, TensorPlace
+from planner.capture.symbols import SYMBOLS
 from planner.capture.tracer import VALUE_ADVICE
 from planner.collector import paused
 from planner.graph import Autograd, Graph, Op, Span, Value, describe, map_leaves, result_tensors
 from planner.symbolic import Tape
 
-_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # These return the very tensor that they were given when they have nothing to do.
 _MAY_RETURN_SELF = ("to", "contiguous", "flatten", "resolve_conj", "resolve_neg", "conj", "real")
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
@@ -172,7 +172,7 @@ class _Converter:
             if overload and torch_internals.schema(overload).written:
                 raise unknown.refusal()
             return unknown
-        if isinstance(example, (*_SYMBOLS, int, float)):
+        if isinstance(example, (*SYMBOLS, int, float)):
             number = self._number(example)
             return Unknown(where) if number is None else number
         if overload is None or kind in ("set", "resize", "resize_as"):
@@ -288,7 +288,7 @@ class _Converter:
     def _opaque(self, cells: Sequence[Cell], index: int, like: list[Value]) -> list[Cell]:
         call, remaining = self._trace.calls[index], iter(cells)
         args = map_leaves(lambda _: next(remaining), call.args, TensorPlace)
-        args = map_leaves(self._number, args, _SYMBOLS)
+        args = map_leaves(self._number, args, SYMBOLS)
         custom = isinstance(call.target, Apply)
         random = not custom and canonical.is_random(call.target, args)  # type: ignore[arg-type]
         op = self._builder.call(
@@ -313,12 +313,12 @@ class _Converter:
 
     def _number(self, number: Any) -> Any:
         """As a number on the tape, or None if it depends on data."""
-        if not isinstance(number, _SYMBOLS):
+        if not isinstance(number, SYMBOLS):
             return number
         expression = torch_internals.expression(number)
         key = expression, type(number)
         if key not in self._numbers:
-            symbols, kind = expression.free_symbols, (int, float, bool)[_SYMBOLS.index(key[1])]
+            symbols, kind = expression.free_symbols, (int, float, bool)[SYMBOLS.index(key[1])]
             evaluate = functools.partial(_evaluate, expression, kind)
             if not symbols:
                 self._numbers[key] = evaluate({})

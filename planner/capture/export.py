@@ -21,6 +21,7 @@ from planner.capture.reads import Listener, Reads
 from planner.capture.recording import Recording, Tensors, constant_value, record
 from planner.capture.sets import sorted_sets
 from planner.capture.slots import Slot, tensor_slots
+from planner.capture.symbols import check_functions
 from planner.capture.tracer import HOOK_ADVICE, Tracer
 from planner.capture.updates import Update, changes, undo, update_for
 from planner.capture.walk import ATOMS, Walk, tensor_attributes
@@ -161,6 +162,7 @@ def export(
         or torch_internals.has_pre_hooks(model.get_submodule(name.rpartition(".")[0]))
     }
     if symbolic:
+        check_functions(trace.calls)
         trace.conditions = [check for listed in conditions for check in listed()]
     return trace
 

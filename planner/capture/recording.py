@@ -15,6 +15,7 @@ from torch import fx, nn
 
 from costmodel.layout import Shape
 from planner import torch_internals
+from planner.capture.symbols import check_rounding
 from planner.graph import result_tensors
 
 aten = torch.ops.aten
@@ -72,6 +73,8 @@ def record(
         )
     except _Traced as done:
         recorder, sources = done.args
+        if symbolic:
+            check_rounding(recorder.graph)
         _prune(recorder.graph)
         return Recording(recorder.graph, _constants(recorder), *sources)
     raise AssertionError("the traced function never returns")

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 import random
 from unittest import mock
 
@@ -14,7 +15,7 @@ from small_models import floats, tokens, transformer
 from torch import nn
 
 import shardwright
-from executor import programs
+from executor import compiling, programs
 from executor.parallel import full_gradients
 from planner import recent
 from planner.symbolic import Tape
@@ -160,5 +161,72 @@ def test_a_step_with_dropout_has_the_same_bits_whichever_lengths_came_before(ran
             losses = [parallel.forward_backward(text(length)) for length in (16, 21, 12, 8)]
             found.append((losses, full_gradients(parallel)))
         assert_close(*found, tolerance=0)
+
+    ranks(2).run(work)
+
+
+class Shrink(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, read, holder):
+        ctx.length = read(holder)
+        return x / ctx.length
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / ctx.length, None, None
+
+
+def in_backward(x):
+    length = x.shape[1]
+
+    class Inner(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient / length
+
+    return Inner.apply(x)
+
+
+USES = {  # each with whether one symbolic capture serves all lengths
+    "number": (lambda x: Shrink.apply(x, lambda n: n, x.shape[1]), True),
+    "size": (lambda x: Shrink.apply(x, lambda shape: shape[1], x.shape), False),
+    "slice": (lambda x: Shrink.apply(x, lambda part: part.stop, slice(x.shape[1])), False),
+    "default": (lambda x: Shrink.apply(x, lambda _, n=x.shape[1]: n, None), False),
+    "closure": (in_backward, False),
+    "rounded once": (lambda x: x * math.floor(x.shape[1] * 0.7) * x.shape[1] ** -0.5, True),
+    "rounded late": (lambda x: x * math.floor(x.shape[1] * 0.7 * 0.1 * 100) / 99, False),
+    "branch": (lambda x: x if x.shape[1] * 0.7 * 0.1 * 100 >= 70 else 2 * x, False),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_length_in_a_function_or_in_floats_is_that_of_the_batch(ranks, use):
+    def work():
+        torch.manual_seed(0)
+        function, is_shared = USES[use]
+        model = Net(lambda net, x: function(net.layer(x)).square().mean(), layer=nn.Linear(8, 8))
+        batches = [(floats(4, length, 8),) for length in (12, 7, 10, 9)]
+        parallel = assert_trains_alike(model, batches, mode="data")
+        assert (len(parallel._runner.variants._entries) == 2) == is_shared
+
+    ranks(2).run(work)
+
+
+def test_only_the_first_shapes_are_compiled(ranks):
+    def work():
+        torch.manual_seed(0)
+        model = Net(lambda net, x: net.layer(x).tanh().mean(), layer=nn.Linear(8, 8))
+        batches = [(floats(4, length, 8),) for length in (12, 7, 10, 9, 7, 14, 12)]
+        with (
+            mock.patch.object(programs, "_MOST_COMPILED", 2),
+            mock.patch.object(torch, "compile", lambda function, **_: function),
+            mock.patch.object(compiling, "_compiled", {}) as compiled,
+        ):
+            assert_trains_alike(model, batches, mode="data", compile=True)
+        assert {key[2][0][1] for key in compiled if len(key[2][0]) == 3} == {12, 7}
 
     ranks(2).run(work)

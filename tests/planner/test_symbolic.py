@@ -1,6 +1,7 @@
 import math
 import operator
 import random
+import weakref
 
 import pytest
 import torch
@@ -78,6 +79,15 @@ def test_an_object_is_made_once_for_each_shape():
     assert first.select()
     assert made.get() is kept
     assert kept[0].shape == (2, 7)
+
+
+def test_a_shape_keeps_nothing_for_a_program_that_was_dropped():
+    made = PerShape(torch.empty, *symbols(tape := Tape(), length=6))
+    kept = weakref.ref(made.get())
+    assert kept() is not None
+    del made
+    assert kept() is None
+    assert tape.current.select()
 
 
 def test_fewer_large_graphs_are_kept_than_small_ones_and_the_latest_stay():

@@ -1,0 +1,60 @@
+"""Finds the uses of a symbolic size that a trace would get wrong. Plain sizes are right there."""
+
+import operator
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from planner.capture.opaque import Apply, OpaqueCall
+from planner.capture.walk import LIBRARIES, Walk, package
+from planner.graph import map_leaves
+
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_REGROUPED = (operator.add, operator.sub, operator.mul, operator.neg)
+
+
+class NeedsPlainSizes(Exception):
+    pass
+
+
+def check_rounding(graph: fx.Graph) -> None:
+    """sympy takes `n * 0.7 * 0.1` for `0.07 * n`, whose last bit can decide a floor or a branch."""
+    regrouped: set[fx.Node] = set()
+    for node in graph.nodes:
+        kind, operands = type(node.meta.get("val")), node.all_input_nodes
+        is_regrouped = not regrouped.isdisjoint(operands)
+        if is_regrouped and kind in (torch.SymInt, torch.SymBool):
+            raise NeedsPlainSizes
+        if kind is torch.SymFloat and (
+            is_regrouped or (_folds(node) and any(map(_folds, operands)))
+        ):
+            regrouped.add(node)
+
+
+def _folds(node: fx.Node) -> bool:
+    return node.target in _REGROUPED and type(node.meta.get("val")) is torch.SymFloat
+
+
+def check_functions(calls: Sequence[OpaqueCall]) -> None:
+    """A custom Function runs in each step, and only its arguments get that step's sizes.
+
+    One in a `torch.Size`, a slice, an object or a closure would stay a symbol.
+    """
+
+    def follows(name: str, value: Any) -> bool:
+        kind = type(value)
+        if kind in SYMBOLS:
+            raise NeedsPlainSizes
+        if issubclass(kind, type):
+            return package(value.__module__) not in LIBRARIES
+        return not issubclass(kind, types.ModuleType | torch.Tensor)
+
+    roots = [
+        ("", (call.target.function, map_leaves(lambda _: None, call.args, SYMBOLS)))
+        for call in calls
+        if isinstance(call.target, Apply)
+    ]
+    Walk(follows, everything=True).add(roots)

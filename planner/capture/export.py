@@ -21,7 +21,7 @@ from planner.capture.reads import Listener, Reads
 from planner.capture.recording import Recording, Tensors, constant_value, record
 from planner.capture.sets import sorted_sets
 from planner.capture.slots import Slot, tensor_slots
-from planner.capture.symbols import check_functions
+from planner.capture.symbols import check_functions, numbers_in_text
 from planner.capture.tracer import HOOK_ADVICE, Tracer
 from planner.capture.updates import Update, changes, undo, update_for
 from planner.capture.walk import ATOMS, Walk, tensor_attributes
@@ -143,6 +143,7 @@ def export(
         with (
             _quiet(),
             sorted_sets(model),
+            numbers_in_text() if symbolic else contextlib.nullcontext(),
             torch_internals.unobserved(),
             torch.inference_mode(False),
             torch.set_grad_enabled(purpose is Purpose.TRAIN),

@@ -1,9 +1,12 @@
 """Finds the uses of a symbolic size that a trace would get wrong. Plain sizes are right there."""
 
+import contextlib
 import operator
+import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
@@ -18,6 +21,21 @@ _REGROUPED = (operator.add, operator.sub, operator.mul, operator.neg)
 
 class NeedsPlainSizes(Exception):
     pass
+
+
+@contextlib.contextmanager
+def numbers_in_text() -> Iterator[None]:
+    """`str(n)` and `f"{n}"` in the model's code give the number, and tie the trace to it."""
+
+    def text(size: torch.SymInt | torch.SymFloat) -> str:
+        if package(sys._getframe(1).f_globals.get("__name__")) in LIBRARIES:
+            return repr(size)
+        return str(int(size) if type(size) is torch.SymInt else float(size))
+
+    with contextlib.ExitStack() as stack:
+        for kind in (torch.SymInt, torch.SymFloat):
+            stack.enter_context(mock.patch.object(kind, "__str__", text))
+        yield
 
 
 def check_rounding(graph: fx.Graph) -> None:

@@ -197,6 +197,7 @@ USES = {  # each with whether one symbolic capture serves all lengths
     "slice": (lambda x: Shrink.apply(x, lambda part: part.stop, slice(x.shape[1])), False),
     "default": (lambda x: Shrink.apply(x, lambda _, n=x.shape[1]: n, None), False),
     "closure": (in_backward, False),
+    "text": (lambda x: x * {"7": 2, "9": 3}.get(f"{x.shape[1]}", 1), False),
     "rounded once": (lambda x: x * math.floor(x.shape[1] * 0.7) * x.shape[1] ** -0.5, True),
     "rounded late": (lambda x: x * math.floor(x.shape[1] * 0.7 * 0.1 * 100) / 99, False),
     "branch": (lambda x: x if x.shape[1] * 0.7 * 0.1 * 100 >= 70 else 2 * x, False),

@@ -1,12 +1,13 @@
 """How ranks end, as plain data, and which of their ends is the cause of the others."""
 
+import contextlib
 import re
 import signal
 import site
 import sysconfig
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -96,6 +97,17 @@ def describe_exception(error: BaseException) -> str:
         "" if isinstance(error, SyntaxError) else where(traceback.extract_tb(error.__traceback__))
     )
     return f"{text}\n{place}" if place else text
+
+
+@contextlib.contextmanager
+def user_code(doing: str) -> Iterator[None]:
+    """Report an exception in the user's code as bad input, with their line."""
+    try:
+        yield
+    except ShardwrightError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise ShardwrightError(f"{doing} failed: {describe_exception(error)}") from error
 
 
 def where(stack: Sequence[traceback.FrameSummary]) -> str:

@@ -1,9 +1,8 @@
 """Decides where each of a model's tensors gets its first values, and gives a rank its parts."""
 
-import contextlib
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,7 +24,7 @@ from executor.initialisers import (
     set_from_config,
     sparing_others,
 )
-from executor.outcomes import describe_exception
+from executor.outcomes import user_code
 from executor.replay import Draw, View, catch_up, ops_behind, replay, state_key, true_state
 from executor.seeded import seeded
 from executor.weight_files import Box, read_entries, whole_box
@@ -71,7 +70,7 @@ def _build(model: object, *, is_exact: bool) -> _Built:
 
     def run(meta_is_cpu: bool) -> _Built:
         tape = Tape(is_exact=is_exact, meta_is_cpu=meta_is_cpu)
-        with _explained("building the model"), tape.recording():
+        with user_code("building the model"), tape.recording():
             built = _called(model)
         on_meta, values = _on_meta(built), _finish(built, tape)
         for name, slot in tensor_slots(built).items():
@@ -118,19 +117,9 @@ def _on_meta(model: nn.Module) -> set[str]:
 def _finish(model: nn.Module, tape: Tape) -> dict[str, View]:
     slots = tensor_slots(model)
     views = {name: view for name, slot in slots.items() if (view := tape.view(slot.tensor))}
-    with _explained("building the model"):
+    with user_code("building the model"):
         tape.finish(slots[name].tensor for name in views)
     return {name: view for name, view in views.items() if slots[name].tensor.is_meta}
-
-
-@contextlib.contextmanager
-def _explained(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except ShardwrightError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise ShardwrightError(f"{doing} failed: {describe_exception(error)}") from error
 
 
 class Startup:
@@ -208,7 +197,7 @@ class Startup:
 
     def _initialise(self, by_default: list[str], wanted: list[str], init: Init, seed: int) -> None:
         self._tape.is_exact = False
-        with _explained("initialising the model"), seeded(seed), self._tape.recording():
+        with user_code("initialising the model"), seeded(seed), self._tape.recording():
             for name, slot in self._slots.items():
                 if slot.tensor.is_meta:
                     self._tape.adopt(slot.tensor, self._values.get(name))
@@ -253,7 +242,7 @@ class Startup:
         view = self._values[name]
 
         def value(filler: int) -> torch.Tensor:
-            with _explained(f"setting '{name}'"), self._tape.paused():
+            with user_code(f"setting '{name}'"), self._tape.paused():
                 tensor = view.on(replay(view.contents, filler))
                 return tensor.resolve_conj().resolve_neg().contiguous()
 
@@ -283,7 +272,7 @@ class Startup:
 
 def _catch_up(positions: list[Draw | torch.Tensor]) -> None:
     def work() -> bool:
-        with _explained("drawing the model's weights"):
+        with user_code("drawing the model's weights"):
             return all(catch_up(position, _SILENCE_S) for position in positions)
 
     while not ranks.from_first(work):

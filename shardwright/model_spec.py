@@ -1,10 +1,9 @@
 """The command's MODEL argument: a recipe from which the parent and every rank load one Job."""
 
-import contextlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 
 from costmodel.errors import ShardwrightError
-from executor.outcomes import describe_exception
+from executor.outcomes import user_code
 from shardwright import hf, hf_files
 from shardwright.job import Job
 from shardwright.seeding import seed_everything
@@ -113,17 +112,6 @@ def build_model(job: Job) -> torch.nn.Module:
             "It must return a torch.nn.Module."
         )
     return model
-
-
-@contextlib.contextmanager
-def user_code(doing: str) -> Iterator[None]:
-    """Report an exception in the user's code as bad input, with their line."""
-    try:
-        yield
-    except ShardwrightError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise ShardwrightError(f"{doing} failed: {describe_exception(error)}") from error
 
 
 def _run_file(path: Path) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 import torch
 
 from costmodel.errors import ShardwrightError
+from executor.outcomes import user_code
 from executor.parameters import are_alike
 from shardwright.job import Job
-from shardwright.model_spec import user_code
 
 # For a Job without an optimizer. The rates are gentle enough for pretrained weights.
 DEFAULTS: dict[str, Callable[..., torch.optim.Optimizer]] = {

@@ -13,6 +13,7 @@ import torch
 from costmodel.cluster import Cluster
 from costmodel.errors import ShardwrightError
 from executor import checkpoint_files, checkpoint_loading
+from executor.outcomes import user_code
 from executor.startup import outline
 from planner import plan_file
 from planner.capture.batch import read_batch
@@ -32,7 +33,7 @@ from shardwright.batches import Batches
 from shardwright.commands import Request
 from shardwright.job import Job
 from shardwright.messages import say
-from shardwright.model_spec import HubSpec, ModelSpec, user_code
+from shardwright.model_spec import HubSpec, ModelSpec
 from shardwright.own_files import OwnFiles
 from shardwright.released_runs import Run
 from shardwright.resuming import Recipe

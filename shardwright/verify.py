@@ -9,12 +9,13 @@ import torch
 
 from costmodel.errors import ShardwrightError
 from executor import ranks
+from executor.outcomes import user_code
 from executor.parallel import full_gradients, random_ops
 from planner.plan import Plan
 from shardwright.api import parallelize
 from shardwright.comparison import Difference, Tensors, differences
 from shardwright.job import Job
-from shardwright.model_spec import build_model, user_code
+from shardwright.model_spec import build_model
 from shardwright.no_dropout import NoDropout, zero_drop_rates
 from shardwright.seeding import seed_everything
 

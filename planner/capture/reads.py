@@ -11,6 +11,8 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
+
 from planner import torch_internals
 from planner.capture import names
 from planner.capture.draws import Draws, advanced
@@ -21,6 +23,7 @@ Roots = Iterable[tuple[str, Any]]
 
 _TRACING = (*torch_internals.TRACING_MODULES, "sympy.", "mpmath.", "planner.", "costmodel.")
 _NAMESPACE_HAS = argparse.Namespace.__contains__.__code__  # `"key" in args`
+_NUMBERS: dict[type, object] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 
 
@@ -52,6 +55,12 @@ def root_name(module: str) -> str:
     return "<__main__>" if module == "__mp_main__" else f"<{module}>"
 
 
+def _is_instance(value: object, kinds: Any, /) -> bool:
+    """A symbolic size passes for the number that it is on one device."""
+    number = _NUMBERS.get(type(value))
+    return isinstance(value, kinds) or (number is not None and isinstance(number, kinds))
+
+
 class Listener:
     """Adds to `reads` while it listens. `walk` has what they reach, as it was before they ran."""
 
@@ -65,7 +74,7 @@ class Listener:
         self._is_on = self._importing = False
         self._undo = contextlib.ExitStack()
         self._shadows: dict[str, Any] = {name: self._by_name(name) for name in _BY_NAME}
-        self._shadows |= {"vars": self._vars, "next": self._next}
+        self._shadows |= {"vars": self._vars, "next": self._next, "isinstance": _is_instance}
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -136,7 +145,8 @@ class Listener:
                 found.append((id(variables), name))
                 if name == "globals" and not is_library:
                     found.append((Use.ALL_ITEMS, id(variables)))
-                if name in self._shadows and name not in variables:
+                is_spared = is_library and name == "isinstance"  # torch must tell its symbols
+                if name in self._shadows and name not in variables and not is_spared:
                     variables[name] = self._shadows[name]
                     self._undo.callback(variables.pop, name)
             elif is_library:  # it reads only objects of its own classes

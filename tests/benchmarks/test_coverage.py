@@ -30,7 +30,7 @@ def test_a_crash_fails_one_architecture_and_the_rest_go_on(monkeypatch, capsys):
     monkeypatch.setattr(coverage, "planned", lambda name, padded, seed: Trial(name, padded))
     monkeypatch.setattr(coverage, "verified", verified)
     monkeypatch.setattr(coverage, "launch", lambda function, size: function())
-    monkeypatch.setattr("executor.ranks.size", lambda: 1)
+    monkeypatch.setattr("executor.ranks.tell_all", lambda message: [message])
     monkeypatch.setattr("executor.ranks.rank", lambda: 0)
 
     assert coverage.main(["gpt2", "bert", "vit"]) == 1

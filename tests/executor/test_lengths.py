@@ -200,6 +200,7 @@ USES = {  # each with whether one symbolic capture serves all lengths
     "text": (lambda x: x * {"7": 2, "9": 3}.get(f"{x.shape[1]}", 1), False),
     "rounded once": (lambda x: x * math.floor(x.shape[1] * 0.7) * x.shape[1] ** -0.5, True),
     "rounded late": (lambda x: x * math.floor(x.shape[1] * 0.7 * 0.1 * 100) / 99, False),
+    "type": (lambda x: x if isinstance(x.shape[1], int) else 2 * x, True),
     "branch": (lambda x: x if x.shape[1] * 0.7 * 0.1 * 100 >= 70 else 2 * x, False),
 }
 

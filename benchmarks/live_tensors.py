@@ -25,15 +25,12 @@ class LiveTensors(LiveBytes):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if DTensor in types:
-            return NotImplemented  # DTensor then runs the op on local tensors, which come back here
         # An operand may be what no op made, such as a view of a mapped file.
         map_leaves(self.watch, (tuple(args), kwargs), torch.Tensor)
         self._has_communicated |= func.namespace == "c10d" and dist.get_backend() == "gloo"
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def watch(self, tensor: torch.Tensor, *, counts: bool = True) -> None:
-        # DTensor works out its shapes on fake tensors of the global size.
         peak = self.peak
         super().watch(tensor, counts=counts and self._is_held(tensor))
         if self.peak > peak and self._has_communicated:

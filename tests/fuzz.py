@@ -27,9 +27,9 @@ def assert_plans_match_one_process(program, seeds, symbolic, stages):
     """Call it on every rank. Without `symbolic`, the second shape gets a plain, faster export."""
     expected, captured, capture = program.outcomes(), {}, variants.Variants.at
 
-    def capture_once(self, batch, shapes, *args):
+    def capture_once(self, batch, shapes, *args, **kwargs):
         if shapes not in captured:
-            captured[shapes] = capture(self, batch, shapes, *args)
+            captured[shapes] = capture(self, batch, shapes, *args, **kwargs)
         return captured[shapes]
 
     # Captures and baselines take most of the time, and are the same for every plan.

@@ -66,6 +66,7 @@ class Listener:
 
     def __init__(self, roots: Roots) -> None:
         self.reads, self.draws = Reads(), Draws()
+        self._scopes: tuple[str, ...] = ()  # the globals that forward has made for `eval`
         self.walk = self.reads.walk(roots, Walk(self._follows))
         # By ids, as hashing code is slow: the locals whose `__dict__` each function takes.
         self._seen: dict[tuple[int, int], list[str]] = {}
@@ -136,7 +137,7 @@ class Listener:
         if is_library and code.co_name == "__init__":  # it names only what it makes
             return []
         if not is_library or module.startswith("torch.nn."):
-            self._add_globals(module, variables)
+            self._add_globals(module, variables, is_evaluated=code.co_name == "<module>")
         found: list[Name] = [(RAN, id(code))]
         opened = []
         for use, name, owner in names.mentions(code):
@@ -178,10 +179,12 @@ class Listener:
         if id(items) in self.walk.tables or issubclass(type(holder), type | types.ModuleType):
             self._note([(Use.ALL_ITEMS, id(items))])
 
-    def _add_globals(self, module: str, variables: dict[str, Any]) -> None:
+    def _add_globals(self, module: str, variables: dict[str, Any], is_evaluated: bool) -> None:
         name = root_name(module)
         while self.reads.globals.setdefault(name, variables) is not variables:
             name = root_name(name)  # `runpy` and `exec` make more of one name
+        if is_evaluated and id(variables) not in self.walk.tables:
+            self._scopes += (f"{name}.",)
         self.walk.add_globals(name, variables)
 
     def _note(self, found: list[Name]) -> None:
@@ -195,6 +198,8 @@ class Listener:
         """This walk is for finding writes, and a library's own don't count."""
         if issubclass(type(value), types.ModuleType):
             return package(items_of(value).get("__name__")) not in LIBRARIES
+        if name.startswith(self._scopes) and hasattr(type(value), "__next__"):
+            return False  # if it outlives forward, it is reached by another way too
         return self.draws.notice(name, value)
 
     def _is_forward(self) -> bool:

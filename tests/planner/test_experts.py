@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import shardwright
 from planner.abridging import abridge
 from planner.adapt import adapt, check_model
-from planner.capture import variants
+from planner.capture import sizes, variants
 from planner.capture.batch import read_batch
 from planner.capture.export import Purpose, Subject
 from planner.expert_placement import expert_lines, spreads
@@ -108,7 +108,7 @@ def test_a_model_without_experts_has_no_such_style():
 
 def test_a_plan_from_before_layers_were_one_op_still_suits_its_model():
     model = mixtures.by_hand().double()
-    with mock.patch.object(variants, "fuse_experts", lambda graph: graph):
+    with mock.patch.object(sizes, "fuse_experts", lambda graph: graph):
         plan = shardwright.plan(model, BATCH, cluster="2xH100", mode="fsdp")
     check_model(plan, graph := graph_of(model))
     assert adapt(plan, graph).by_name["experts:experts#1"].splits[0].startswith("batch")

@@ -24,7 +24,7 @@ from executor.outcomes import RankMissing
 Facts = Mapping[str, object]  # values that all ranks must share, each under its error's text
 
 _DIGEST_BYTES = 8
-_MOST_FACTS = 3
+_MOST_FACTS = 5
 # The call, whether it has failed, the facts' digests, and the rank.
 _CARD = struct.Struct(f">200s?{_MOST_FACTS * _DIGEST_BYTES}sI")
 

@@ -62,21 +62,21 @@ class Feeder:
         )
         return Fed(batch, shapes, split)
 
-    def compare(self, call: str, fed: Fed) -> None:
-        """Raise on all ranks unless all are in this call, each with the right batch."""
+    def facts(self, fed: Fed) -> control.Facts:
+        """What all ranks' batches must have in common."""
         batch, form = fed.batch, fed.batch.form
         shared = quick_checksum(x for at, x in enumerate(batch.tensors) if at not in fed.split)
         shapes = _differ("shapes or kinds", _SAME_SHAPES if self._local else _SAME_BATCH)
         contents = _differ("contents", _SAME_ROWS if self._local else _SAME_BATCH)
-        control.meet(
-            call, {shapes: (form.names, form.leaves, form.dtypes, batch.shapes), contents: shared}
-        )
-        if fed.split and len(self._peers) > 1:
-            own = quick_checksum(batch.tensors[at] for at in sorted(fed.split))
-            found = control.compare(call, {contents: own}, among=self._peers)
-            with control.failing_together(call):
-                if found:
-                    raise found.error()
+        return {shapes: (form.names, form.leaves, form.dtypes, batch.shapes), contents: shared}
+
+    def compare_rows(self, call: str, fed: Fed) -> None:
+        """Ranks with one data_rank must pass the same rows. Another meeting must follow."""
+        own = quick_checksum(fed.batch.tensors[at] for at in sorted(fed.split))
+        found = control.compare(call, {_differ("contents", _SAME_ROWS): own}, among=self._peers)
+        with control.failing_together(call):
+            if found:
+                raise found.error()
 
     def global_contents(
         self, call: str, fed: Fed, needed: Iterable[int]

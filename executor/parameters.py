@@ -19,7 +19,6 @@ from executor.startup import Part, Startup
 from executor.stored import Stored
 from executor.tensors.sharded import ShardedTensor
 from executor.tensors.sharding import sharding_of
-from executor.torch_internals import plain_functions
 from planner import torch_internals
 from planner.capture.slots import Slot, tensor_slots
 from planner.graph import Graph
@@ -44,7 +43,7 @@ class _Replaced(nn.Parameter):
                 "this optimizer, or other code, holds the parameters that the model had before "
                 "parallelize. Create it afterwards, from parallel.parameters()."
             )
-        with plain_functions():
+        with torch_internals.plain_functions():
             return func(*args, **(kwargs or {}))
 
 

@@ -70,10 +70,13 @@ class Runner:
             fed = self.feeder.feed(read_batch(batch))
             slots = self._slots()
             sized = self.variants.at(fed.batch, fed.shapes, purpose, slots=slots)
-        self.feeder.compare(call, fed)
+            facts = self.feeder.facts(fed)
+        if fed.split:  # the graph may depend on other ranks' rows
+            control.meet(call, facts)
+            self.feeder.compare_rows(call, fed)
         whole = sized.graph(self.feeder.global_contents(call, fed, sized.masks.inputs))
         held = _buffers_and_constants(whole, slots)
-        self.agree(call, {_GRAPHS_DIFFER: whole.fingerprint}, held)
+        self.agree(call, {**facts, _GRAPHS_DIFFER: whole.fingerprint}, held)
         run, self.last_graph = self._programs.work_for(whole, fed.split), whole
         with torch.inference_mode(False):
             reshard_assigned(self.stored.values(), call)

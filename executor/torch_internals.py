@@ -12,7 +12,6 @@ from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_types
 from torch.utils._python_dispatch import TorchDispatchMode
 
-plain_functions = torch._C.DisableTorchFunctionSubclass
 plain_dispatch = torch._C._DisableTorchDispatch
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 

@@ -19,6 +19,7 @@ flatten = _pytree.tree_flatten
 flatten_with_paths = _pytree.tree_flatten_with_path
 unflatten = _pytree.tree_unflatten
 Overload = torch._ops.OpOverload
+plain_functions = torch._C.DisableTorchFunctionSubclass
 DispatchMode = _python_dispatch.TorchDispatchMode
 Packet = torch._ops.OpOverloadPacket
 untraced = proxy_tensor.disable_proxy_modes_tracing

@@ -15,7 +15,7 @@ from executor import torch_internals
 from executor.tensors import dispatch, elementwise
 from executor.tensors.operands import Call, digest, mapped, signature
 from executor.tensors.shards import Shards
-from planner.torch_internals import Overload
+from planner.torch_internals import Overload, plain_functions
 
 _PLAIN: Any = torch.Tensor
 _NUMBERS = (int, float, bool)
@@ -63,7 +63,7 @@ class ShardedTensor(DTensor):
     def __torch_function__(
         cls, func: Any, kinds: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with torch_internals.plain_functions():
+        with plain_functions():
             if func in _METADATA:
                 return func(*args, **(kwargs or {}))
             if _is_elementwise(func) and (done := _on_shards(func, args, kwargs or {})) is not None:
@@ -108,7 +108,7 @@ class ShardedTensor(DTensor):
     def become(self, shards: Shards) -> Self:
         """Let go of this tensor's memory, and take that of `shards`."""
         other = type(self)(shards)
-        with torch_internals.plain_functions(), torch_internals.plain_dispatch():
+        with plain_functions(), torch_internals.plain_dispatch():
             _PLAIN.data.__set__(self, other)
         self.shards = shards
         return self
@@ -132,13 +132,13 @@ class ShardedTensor(DTensor):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        with torch_internals.plain_functions():
+        with plain_functions():
             gradient: torch.Tensor | None = _PLAIN.grad.__get__(self)
         return gradient
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
-        with torch_internals.plain_functions():
+        with plain_functions():
             _PLAIN.grad.__set__(self, self._adopted(value))
 
     @grad.deleter

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from costmodel.layout import Shape
+from planner import torch_internals
 from planner.capture.batch import Batch
 from planner.capture.export import Purpose, Subject, Trace, export, refuse_what_capture_drops
 from planner.capture.guards import Guard
@@ -39,9 +40,10 @@ class _Entry:
         known = self.trace.tensors
         if slots.keys() != known.keys():
             return min(slots.keys() ^ known.keys())
-        for name, slot in slots.items():
-            if name not in self.unread and known[name][1] != subject.describe(slot):
-                return name
+        with torch_internals.plain_functions():  # or each attribute would call a subclass's Python
+            for name, slot in slots.items():
+                if name not in self.unread and known[name][1] != subject.describe(slot):
+                    return name
         return self.guard.change(subject, slots)
 
 
@@ -57,7 +59,8 @@ class Variants:
     def slots(self) -> dict[str, Slot]:
         """The model's tensors now. The model is walked only if something in it has changed."""
         if self._watch and self._watch.is_unchanged():
-            refuse_what_capture_drops(_NO_MODULES, self._slots)
+            with torch_internals.plain_functions():
+                refuse_what_capture_drops(_NO_MODULES, self._slots)
         else:
             model = self.subject.model
             slots = tensor_slots(model)

@@ -3,14 +3,17 @@ PYTHON ?= python3
 TORCH := $(shell grep '^torch==' constraints.txt)
 SOURCE := shardwright executor planner costmodel $(wildcard benchmarks examples)
 
-.PHONY: test demo clean
+.PHONY: test test-slow demo clean
 
 test: .venv-test/installed
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy $(SOURCE)
 	.venv-test/bin/lint-imports
-	.venv-test/bin/pytest
+	.venv-test/bin/pytest -m 'not slow'
+
+test-slow: .venv-test/installed
+	.venv-test/bin/pytest -m slow
 
 demo: .venv-demo/installed
 	.venv-demo/bin/shardwright plan examples/tiny_gpt.py --cluster 2xcpu

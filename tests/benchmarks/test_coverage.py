@@ -7,6 +7,7 @@ from benchmarks.coverage_trials import PASS, Trial
 from executor.outcomes import RunFailed
 
 
+@pytest.mark.slow
 def test_two_architectures_pass_with_their_work_split(monkeypatch, ranks):
     trials = []
     on_ranks = coverage.on_ranks

@@ -89,6 +89,7 @@ def test_every_pair_of_layouts_on_one_or_two_axes(ranks, shape, mesh, alltoall):
 
 
 @pytest.mark.parametrize(("shape", "mesh"), [((8, 7), (4, 2)), ((8, 3), (2, 2, 2))], ids=str)
+@pytest.mark.slow
 def test_every_pair_of_layouts_on_eight_ranks(ranks, shape, mesh):
     """There are thousands of pairs, so each step that their paths share runs once."""
     single = {}

@@ -92,6 +92,7 @@ def test_ranks_that_get_no_token_run_every_collective(ranks, experts, options):
     ranks(4).run(work)
 
 
+@pytest.mark.slow
 def test_random_plans_of_any_spelling_train_alike(ranks):
     def work():
         words = set()

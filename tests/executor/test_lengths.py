@@ -64,6 +64,7 @@ def sgd(parameters):
         (4, {"mode": "random", "seed": 2}),
     ],
 )
+@pytest.mark.slow
 def test_random_lengths_train_as_in_one_process(ranks, size, options):
     def work():
         batches = [text(length) for length in (16, *lengths(options.get("seed", 3), 8), 10, 16)]

@@ -72,6 +72,7 @@ def assert_no_process_is_left():
     assert [path for path in Path().glob("*.pid") if Path("/proc", path.stem).exists()] == []
 
 
+@pytest.mark.slow
 def test_two_slurm_nodes_outlast_a_rank_killed_in_mid_save_and_one_that_hangs(start):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])

@@ -226,6 +226,8 @@ PLANS = [{"mode": "fsdp+tensor"}, {"mode": "data"}, {"mode": "fsdp", "stages": 2
 PLANS += [{"mode": "random", "seed": seed} for seed in range(5)]
 
 
-@pytest.mark.parametrize("seed", range(len(PLANS)))
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, 3, *(pytest.param(x, marks=pytest.mark.slow) for x in range(4, len(PLANS)))]
+)
 def test_random_operations_give_one_devices_numbers(ranks, seed):
     ranks(4).run(check, seed, PLANS[seed])

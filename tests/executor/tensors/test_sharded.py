@@ -156,7 +156,7 @@ LOOPS = [
     a_penalty_outside_the_model,
     initialised_again,
     optimizer_state_reloaded,
-    a_compiled_optimizer,
+    pytest.param(a_compiled_optimizer, marks=pytest.mark.slow),
     read_and_written_in_inference_mode,
     changed_by_a_python_function,
     a_mask_from_the_weights,

@@ -14,7 +14,7 @@ from costmodel.errors import ShardwrightError
 from costmodel.layout import Layout, Shape
 from executor import ranks
 from executor.checkpoint_keys import Matched, Translate, listed, match
-from executor.collectives import local_part
+from executor.collectives import as_bytes, local_part
 from executor.deferred import Tape
 from executor.grid import Grid
 from executor.heap import return_freed_memory
@@ -233,7 +233,7 @@ class Startup:
         whole = ranks.on_first(functools.partial(self._replayed, name))
         if whole is None:
             whole = torch.empty(view.geometry[1], dtype=view.dtype, device="cpu")
-        for piece in _bytes(whole).split(_PIECE_BYTES):
+        for piece in as_bytes(whole).split(_PIECE_BYTES):
             dist.broadcast(sent := piece.to(grid.device), src=0, group=grid.everyone)
             piece.copy_(sent)
         return whole
@@ -249,7 +249,7 @@ class Startup:
         reads = (read for op in ops_behind(view.contents) for read in op.reads)
         is_suspect = any(read.is_unset for read in reads) and self._must_be_set(name)
         whole = value(filler=0)
-        if is_suspect and not torch.equal(_bytes(whole), _bytes(value(filler=255))):
+        if is_suspect and not torch.equal(as_bytes(whole), as_bytes(value(filler=255))):
             raise self._refusal([name])
         return whole
 
@@ -277,10 +277,6 @@ def _catch_up(positions: list[Draw | torch.Tensor]) -> None:
 
     while not ranks.from_first(work):
         pass
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def box_of(shape: Shape, layout: Layout, grid: Grid) -> Box:

@@ -9,7 +9,7 @@ import torch
 from executor.tensors.shards import Shards, mixed
 from planner.torch_internals import Overload
 
-# They replace all of their first operand, or read only its shape.
+# They replace all of their first operand.
 _FILLS = frozenset(
     {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "exponential_"}
 )
@@ -26,7 +26,7 @@ class Signature(NamedTuple):
 def signature(op: Overload) -> Signature:
     name, arguments = op.overloadpacket.__name__, op._schema.arguments
     written = (x.name for x in arguments if x.alias_info and x.alias_info.is_write)
-    ignores_self = name in _FILLS or name.endswith("_like") or name.startswith("new_")
+    ignores_self = name in _FILLS or name.endswith("_like")
     return Signature(name, tuple(x.name for x in arguments), tuple(written), ignores_self)
 
 

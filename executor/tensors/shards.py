@@ -102,7 +102,7 @@ class Shards:
 
     @property
     def is_all(self) -> bool:
-        """Whether it is more than a part of the memory that its history is of."""
+        """Whether it covers all the memory that its history is of."""
         return not self.views and self.local.nbytes >= self.local.untyped_storage().nbytes()
 
     def is_stored_as(self, sharding: Sharding) -> bool:

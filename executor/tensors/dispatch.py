@@ -9,8 +9,9 @@ import torch
 from executor import control, randomness
 from executor.checksums import quick_checksum
 from executor.tensors import elementwise, reductions
-from executor.tensors.operands import Call, leaves, mapped, signature
+from executor.tensors.operands import Call, leaves, signature
 from executor.tensors.shards import History, Shards
+from planner.ops import map_leaves
 
 aten = torch.ops.aten
 
@@ -81,7 +82,7 @@ def _gathered(call: Call) -> Any:
         history = History(operands[0].history.parameter, digest)
         return Shards(tensor, operands[0].sharding.replicated, tensor.shape, history)
 
-    return mapped(wrapped, result, torch.Tensor)
+    return map_leaves(wrapped, result, torch.Tensor)
 
 
 def _collective(call: Call) -> Any:
@@ -103,7 +104,9 @@ def _view(call: Call) -> Any:
             source = call.arguments["source"]
             return source if isinstance(source, Shards) else Shards.of_plain(source, x)
         raise call.operands()[0].refusal("set_", "Use copy_.")
-    rest = [(name, mapped(Shards.meta, value, Shards)) for name, value in call.arguments.items()]
+    rest = [
+        (name, map_leaves(Shards.meta, value, Shards)) for name, value in call.arguments.items()
+    ]
     others = dict(rest[1:])
     if not isinstance(x, Shards):
         return op(x, **others)

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from executor.tensors.operands import Call, mapped, signature
+from executor.tensors.operands import Call, signature
 from executor.tensors.shards import History, Shards, mixed
+from planner.ops import map_leaves
 from planner.torch_internals import Overload
 
 _UNTAGGED = frozenset(
@@ -44,7 +45,7 @@ def run_one(call: Call) -> Any:
         target.history.digest = digest
     if written:
         return written[0] if len(written) == 1 else tuple(written)
-    return mapped(functools.partial(like, leader, digest), result, torch.Tensor)
+    return map_leaves(functools.partial(like, leader, digest), result, torch.Tensor)
 
 
 def run_lists(call: Call, otherwise: Callable[[Call], Any]) -> Any:
@@ -64,7 +65,7 @@ def run_lists(call: Call, otherwise: Callable[[Call], Any]) -> Any:
             for name, column in lists.items()
         }
         scalars = {
-            name: mapped(lambda x: x.whole(call.name), x, Shards) for name, x in rest.items()
+            name: map_leaves(lambda x: x.whole(call.name), x, Shards) for name, x in rest.items()
         }
         made = call.op(**columns, **scalars)
         for index, ((at, leader), digest) in enumerate(zip(local, digests, strict=True)):

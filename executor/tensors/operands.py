@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from executor.tensors.shards import Shards, mixed
+from planner.ops import map_leaves
 from planner.torch_internals import Overload
 
 # They replace all of their first operand.
@@ -54,7 +55,7 @@ class Call(NamedTuple):
 
     def run(self, plain: Callable[[Shards], torch.Tensor]) -> Any:
         """The op's result, with `plain` in the place of each sharded operand."""
-        return self.op(**{name: mapped(plain, x, Shards) for name, x in self.arguments.items()})
+        return self.op(**{name: map_leaves(plain, x, Shards) for name, x in self.arguments.items()})
 
 
 def digest(name: str, operands: Sequence[Any]) -> int:
@@ -69,11 +70,3 @@ def leaves(values: Any) -> Iterator[Any]:
             yield from value
         else:
             yield value
-
-
-def mapped(change: Callable[[Any], Any], value: Any, kind: type) -> Any:
-    if isinstance(value, kind):
-        return change(value)
-    if type(value) in (list, tuple):
-        return type(value)([mapped(change, part, kind) for part in value])
-    return value

@@ -13,8 +13,9 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 
 from executor import torch_internals
 from executor.tensors import dispatch, elementwise
-from executor.tensors.operands import Call, digest, mapped, signature
+from executor.tensors.operands import Call, digest, signature
 from executor.tensors.shards import Shards
+from planner.ops import map_leaves
 from planner.torch_internals import Overload, plain_functions
 
 _PLAIN: Any = torch.Tensor
@@ -70,7 +71,7 @@ class ShardedTensor(DTensor):
                 return done
             with _Dispatch():
                 if func in _WITHOUT_OPS:
-                    wholes = mapped(lambda x: x.shards.whole(func.__name__).clone(), args, cls)
+                    wholes = map_leaves(lambda x: x.shards.whole(func.__name__).clone(), args, cls)
                     return args[0].copy_(func(*wholes))
                 return func(*args, **(kwargs or {}))
 
@@ -97,13 +98,15 @@ class ShardedTensor(DTensor):
             return known
 
         given = dict(zip(signature(op).arguments, args, strict=False)) | (kwargs or {})
-        result = dispatch.run(Call(op, {k: mapped(unwrap, x, DTensor) for k, x in given.items()}))
+        result = dispatch.run(
+            Call(op, {k: map_leaves(unwrap, x, DTensor) for k, x in given.items()})
+        )
         if torch.Tag.inplace_view in op.tags and isinstance(result, Shards):
             return args[0].become(dataclasses.replace(result))
         if op.is_view:  # a view is an inference tensor only if its base is
             with torch_internals.inference_like(args[0]):
-                return mapped(wrap, result, Shards)
-        return mapped(wrap, result, Shards)
+                return map_leaves(wrap, result, Shards)
+        return map_leaves(wrap, result, Shards)
 
     def become(self, shards: Shards) -> Self:
         """Let go of this tensor's memory, and take that of `shards`."""

@@ -18,7 +18,7 @@ from planner.rewrites.micro_batches import SamplesInteract, split_micro_batches
 from planner.search.checkpointing import levels
 from planner.search.folding import FoldedGraph
 from planner.sharding.analysis import GraphAnalysis
-from planner.sharding.pins import Demands, demands_in
+from planner.sharding.pins import Demands, demands_in, divide_evenly
 from planner.sharding.pricing import price
 from planner.sharding.subdimensions import batch_rows
 
@@ -59,6 +59,7 @@ class SearchWorkload:
         self.levels = (fixed,) if fixed else levels(graph, abridged.copies(graph))
         self._split = functools.cache(functools.partial(split_micro_batches, abridged.graph))
         self.can_split = functools.cache(self._can_split)
+        self._keeps_pins = functools.cache(self._pins_divide)
         self.folded, self.whole = functools.cache(self._folded), functools.cache(self._whole)
         self.serial = functools.cache(self._serial)
         chain = functools.cache(functools.partial(SegmentChain, abridged))
@@ -68,7 +69,7 @@ class SearchWorkload:
         self.base = self.folded(options.micro_batches or 1)  # at the lowest count
 
     def counts(self, stages: int = 1) -> list[int]:
-        """The counts of micro-batches to try: the batch's divisors, thinned out where they crowd.
+        """The counts of micro-batches to try: divisors that pins allow, thinned where they crowd.
 
         A pipeline's may include some that fail `can_split`, which is too slow to ask of them all.
         """
@@ -77,7 +78,8 @@ class SearchWorkload:
         rows, counts = batch_rows(self.abridged.graph) or 1, [1]
         most = _MOST_IN_A_PIPELINE if stages > 1 else _MOST_MICRO_BATCHES
         for count in range(2, min(rows, most) + 1):
-            if rows % count == 0 and (2 * count >= 3 * counts[-1] or count & (count - 1) == 0):
+            is_apart = 2 * count >= 3 * counts[-1] or count & (count - 1) == 0
+            if rows % count == 0 and is_apart and self._keeps_pins(count):
                 counts.append(count)
         return counts if stages > 1 else list(filter(self.can_split, counts))
 
@@ -96,6 +98,11 @@ class SearchWorkload:
         except SamplesInteract:
             return False
         return True
+
+    def _pins_divide(self, count: int) -> bool:
+        if not self.demands:
+            return True
+        return self.can_split(count) and divide_evenly(demands_in(self._split(count), self.demands))
 
     def _as_run(self, graph: Graph) -> Graph:
         return with_fusion(graph) if self.options.compile else graph

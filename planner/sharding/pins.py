@@ -119,6 +119,16 @@ def demands_in(graph: Graph, demands: Demands) -> Demands:
     return {op: by_name[name] for op, name in names if name in by_name}
 
 
+def divide_evenly(demands: Demands) -> bool:
+    """Whether every pinned count divides its dimension, which a micro-batch may have shortened."""
+    return all(
+        size % count == 0
+        for op, own in demands.items()
+        for position, wanted, _ in own
+        for size, count in zip((*op.inputs, *op.outputs)[position].shape, wanted, strict=True)
+    )
+
+
 def _matching(graph: Graph, pin: Pin, modules: Sequence[str]) -> list[Span]:
     if ":" in pin.key:
         names = [op.name for op in graph.ops]

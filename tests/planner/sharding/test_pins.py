@@ -44,6 +44,21 @@ def test_a_pipeline_takes_micro_batches_that_are_large_enough_for_its_pins():
     assert consumed(planned(pins={"a": strategy}, stages=2), "a:linear#1") == strategy
 
 
+@pytest.mark.parametrize("stages", [1, 2])
+def test_the_search_finds_the_only_count_of_micro_batches_that_fits_a_pin(stages):
+    layers = nn.Sequential(*(x for _ in range(4) for x in (nn.Linear(16, 16), nn.Tanh())))
+    model = Net(lambda net, x: net.layers(x).square().mean(), layers=layers)
+    strategy, count = ((4, 1, 1), (1, 1), (1,)), 5  # which an unpinned search passes over
+    options = {"pins": {"layers.[0246]": strategy}, "cluster": f"{4 * stages}xH100"}
+    options |= {"stages": stages, "recompute": "none", "offload": False}
+    batch = torch.empty(20, 4096, 16)
+    lean = shardwright.plan(model, batch, micro_batches=count, **options)
+    memory = int(1.05 * lean.summary()["peak_memory_bytes"])
+    plan = shardwright.plan(model, batch, memory=memory, **options)
+    assert plan.program.micro_batches == count
+    assert consumed(plan, "layers.0:linear#1") == strategy
+
+
 def test_a_glob_pins_every_block_and_a_name_only_its_own():
     layers = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16, bias=False)) for _ in range(4)))
     model = Net(lambda net, x, y: F.cross_entropy(net.layers(x), y), layers=layers).double()

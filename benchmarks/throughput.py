@@ -16,8 +16,8 @@ from benchmarks.measured import Row, read_rows
 from costmodel.errors import ShardwrightError
 from planner.graph.kinds import CHUNKED_LOSS, MASKED_ATTENTION
 from planner.options import FULL, NONE, ONE_F_ONE_B, SELECTIVE
+from planner.plan.parallelism import parallel_form
 from planner.plan.program import PlanData
-from planner.plan.words import grid_text
 from planner.rewrites import masks
 from shardwright.commands.request import Request
 from shardwright.report.summary import savings_text
@@ -90,6 +90,8 @@ class Outcome(NamedTuple):
     time_s: float  # inf if nothing fits
     text: str
     changes: list[str]  # those that apply to the plan
+    tokens_per_s: float = 0.0
+    mfu: float = 0.0
 
 
 def best_row(rows: Sequence[Row], model: str) -> Row:
@@ -112,11 +114,9 @@ def searched(folder: Path, row: Row, name: str) -> Outcome:
             plan = request.load(request.cluster()).plan(outputs=False)
         except ShardwrightError as error:
             return Outcome(float("inf"), str(error), [])
-    program = plan.program
-    text = f"{grid_text(program.stage_count, program.mesh)}; {savings_text(plan)}"
-    return Outcome(
-        program.time_s, text, [x for x in (*WITHOUT, *WITH) if _CHANGES[x].applies(plan)]
-    )
+    summary, text = plan.summary(), f"{parallel_form(plan)}; {savings_text(plan)}"
+    changes = [x for x in (*WITHOUT, *WITH) if _CHANGES[x].applies(plan)]
+    return Outcome(plan.step_time_s, text, changes, summary["tokens_per_s"], summary["mfu"])
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -136,13 +136,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             row, (gpus, target) = best_row(rows, model), TARGETS[model]
             case = given.configs / model.lower(), row
             own = pool.apply(searched, (*case, ""))
-            rate = row.count("global_batch") * row.count("seq_len") / gpus / own.time_s
+            rate = own.tokens_per_s / gpus
             published = row.number("tokens_per_s_per_gpu")
             verdicts.append(rate >= target * published)
             print(
                 f"{'ok  ' if verdicts[-1] else 'MISS'} {model} on {gpus}: {rate:,.0f} of "
                 f"{published:,.0f} published, {rate / published:.2f}  target {target}\n"
-                f"     step {own.time_s:.2f} s on {own.text}",
+                f"     step {own.time_s:.2f} s, MFU {own.mfu:.0%}, on {own.text}",
                 flush=True,
             )
             names = [] if given.no_shares else own.changes

@@ -41,6 +41,7 @@ from planner.rewrites.mixed_precision import widen_buffers
 from planner.search.advice import missing_gradients
 from planner.search.planning import make_plan
 from planner.step.adapt import adapt, as_planned, check_model, model_ops, with_split_inputs
+from planner.step.model_flops import model_flops
 from shardwright.hf.model_files import translate_checkpoint
 from shardwright.hf.pretrained import adapt_methods
 from shardwright.plans import Plan
@@ -205,7 +206,8 @@ def _with_outputs(plan: Plan, captured: Captured, options: Options) -> Plan:
 
 def search_of(captured: Captured, cluster: Cluster, options: Options) -> Callable[[bool], Plan]:
     """The search, as a function of `interruptible` that doesn't keep the capture alive."""
-    model, unfused = captured.variants.subject.model, model_ops(captured.graph)
+    model, graph = captured.variants.subject.model, captured.graph
+    as_captured: Any = {"model_ops": model_ops(graph), "model_flops": model_flops(graph)}
     search = functools.partial(
         make_plan,
         captured.to_plan(cluster, options),
@@ -217,7 +219,7 @@ def search_of(captured: Captured, cluster: Cluster, options: Options) -> Callabl
         outputs=captured.outputs(cluster, options),
         eager_causes=captured.eager.causes.values() if captured.eager else (),
     )
-    return lambda x: Plan.of(dataclasses.replace(search(interruptible=x), model_ops=unfused))
+    return lambda x: Plan.of(dataclasses.replace(search(interruptible=x), **as_captured))
 
 
 def _cluster(options: Options) -> Cluster:

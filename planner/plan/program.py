@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
@@ -299,6 +299,13 @@ class Baseline:
     stages: int = 1
 
 
+class ModelFlops(NamedTuple):
+    """What the model needs for one step of the global batch."""
+
+    total: float
+    in_cudnn: float  # of that, in convolutions and recurrent layers
+
+
 @dataclass(frozen=True, repr=False)
 class PlanData:
     """The contents of a plan file. `shardwright.Plan` adds what users call."""
@@ -323,6 +330,20 @@ class PlanData:
     outputs: CallOutputs | None = None  # None in a plan from an older format
     compiled: bool = False  # it is priced so, and by default runs so
     reduce_dtype: str | None = None
+    model_flops: ModelFlops | None = None  # None in a plan from an older format
+
+    @property
+    def ops_by_block(self) -> dict[str, list[PlannedOp]]:
+        """The ops of each repeated block, by its module's path. Those of no block are under ""."""
+        paths, found = {path for kind in self.blocks for path in kind}, defaultdict(list)
+
+        @functools.cache
+        def block(module: str) -> str:
+            return module if module in paths or not module else block(module.rpartition(".")[0])
+
+        for op in self.program.ops:
+            found[block(op.module)].append(op)
+        return dict(found)
 
     @property
     def step_time_s(self) -> float:

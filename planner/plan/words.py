@@ -11,6 +11,8 @@ from costmodel.units import format_bytes, format_seconds
 
 Row = Sequence[str]
 
+_COUNT_UNITS = (1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")
+
 
 def printable(text: str) -> str:
     """Escapes control characters, so that a module's name can't drive a terminal."""
@@ -74,6 +76,18 @@ def some(names: Sequence[str], most: int = 4) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def count_text(count: float) -> str:
+    """Three significant digits, as in `8.03B` or `125M`."""
+    rounded = float(f"{count:.3g}")
+    scale, unit = next((x for x in _COUNT_UNITS if rounded >= x[0]), (1.0, ""))
+    return f"{rounded / scale:g}{unit}"
+
+
+def rate_text(rate: float) -> str:
+    """Three significant digits with no unit, as in `9,810` or `0.25`."""
+    return f"{float(f'{rate:.3g}'):,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
 def count_calls(calls: Iterable[Collective]) -> str:

@@ -169,7 +169,8 @@ def _density(mask: Mask, found: list[torch.Tensor | None]) -> Density:
         return [tile_intervals(vector, tile_side(mask.keys))[sign > 0] for vector in vectors]
 
     with torch_internals.unobserved():
-        return density(mask.formula, list(zip(tiled(-1), tiled(1), strict=True)))
+        own = density(mask.formula, list(zip(tiled(-1), tiled(1), strict=True)))
+    return own._replace(hidden=0.0) if any(x is None for x in found) else own
 
 
 def simplify_attention(graph: Graph, patterns: dict[Mask, Pattern]) -> Graph:

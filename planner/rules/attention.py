@@ -72,7 +72,7 @@ def attention(op: Op) -> Rule:
 @rule(MASKED_ATTENTION)
 def attention_by_formula(op: Op) -> Rule:
     assert isinstance(op.target, MaskedAttention)
-    (share, skew), rows = op.target.density, f"b (h {QUERY_HEADS}) s _"
+    (share, skew, _), rows = op.target.density, f"b (h {QUERY_HEADS}) s _"
     vectors = [  # all but one of their leading dimensions have size 1
         words(
             ["b" if size != 1 else "_" for size in x.shape[:-2]] + ["s", "_"][max(2 - x.rank, 0) :]

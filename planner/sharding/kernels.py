@@ -161,8 +161,12 @@ def arithmetic_s(device: Device, op: Op, flops: float, elements: float, *, backw
         efficiency = device.convolution_efficiency
     else:
         flops = matmul_flops(device, flops, elements)
-    is_cudnn = op.kind.startswith(_CUDNN_KINDS) and not op.kind.endswith("_cell")
-    return time_s + flops / ((device.cudnn_rate if is_cudnn else device.rate)(dtype) * efficiency)
+    rate = device.cudnn_rate if runs_in_cudnn(op) else device.rate
+    return time_s + flops / (rate(dtype) * efficiency)
+
+
+def runs_in_cudnn(op: Op) -> bool:
+    return op.kind.startswith(_CUDNN_KINDS) and not op.kind.endswith("_cell")
 
 
 def _is_unfused(device: Device, op: Op) -> bool:

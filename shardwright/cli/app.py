@@ -5,6 +5,7 @@ torch takes seconds to import, so each subcommand imports its code once its flag
 
 import atexit
 import gc
+import importlib.metadata
 import inspect
 import json
 import os
@@ -36,6 +37,21 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print("shardwright", importlib.metadata.version("shardwright"))
+        raise typer.Exit
+
+
+@app.callback()
+def _own_flags(
+    version: bool = typer.Option(
+        False, "--version", help="Print the version and exit.", callback=_print_version
+    ),
+) -> None:
+    """Takes the flags that come before a subcommand."""
 
 
 def _command(*parameters: inspect.Parameter) -> Callable[[Callable[..., None]], None]:

@@ -1,4 +1,4 @@
-"""The summary that `plan` prints: time, memory, the baselines and each block's strategies."""
+"""The summary that `plan` prints: the parallelism, its speed, the baselines and the strategies."""
 
 import itertools
 import math
@@ -12,26 +12,39 @@ from costmodel.layout import slices
 from costmodel.memory import FUSED_ADAMW
 from costmodel.units import format_bytes, format_seconds
 from planner.graph.kinds import CHUNKED_LOSS, FP8_LINEAR, PARAMETER, RESHARD
-from planner.options import BF16, FP8
+from planner.options import AUTO, BF16, FP8, FSDP
 from planner.plan.outputs import CallOutputs
+from planner.plan.parallelism import parallel_form
 from planner.plan.program import (
     ACCUMULATED,
+    BACKWARD,
+    BUBBLE,
+    COPIES,
+    FORWARD,
+    HOST_COPIES,
     KEPT,
+    OPTIMIZER,
+    RECOMPUTE,
     RESHARD_AFTER_FORWARD,
     ROUTING,
+    Baseline,
     PlanData,
     PlannedOp,
     Program,
 )
+from planner.plan.throughput import StepWork
 from planner.plan.time_range import step_time_range_s
 from planner.plan.words import (
     Row,
     count_calls,
+    count_text,
     counted,
     grid_text,
     memory_text,
     mesh_text,
+    percent,
     printable,
+    rate_text,
     some,
     splits_text,
     table,
@@ -40,7 +53,7 @@ from planner.plan.words import (
 from shardwright.report.attention import attention_savings
 from shardwright.report.details import strategy_of
 from shardwright.report.experts import expert_lines
-from shardwright.report.pipeline import enclosing_modules, schedule_text, stage_table
+from shardwright.report.pipeline import schedule_text, stage_table
 
 _MATMULS = "all matmuls"
 _MOST_ROWS = 24
@@ -51,6 +64,17 @@ _BASES = {
     LINKS_CALIBRATED: "the cluster's links were calibrated, and its devices were not",
     FITTED: "the cluster is not calibrated; its preset is fitted to others' times",
     ASSUMED: "the cluster is not calibrated; its speeds are assumed",
+}
+_EXPOSED = "in exposed collectives"
+_TIME_PARTS = {
+    FORWARD: "forward",
+    BACKWARD: "backward",
+    RECOMPUTE: "recompute",
+    OPTIMIZER: "optimizer",
+    COPIES: "in copies",
+    HOST_COPIES: "in copies",
+    "": _EXPOSED,
+    BUBBLE: "in bubbles",
 }
 _ZERO_STAGES = {
     ACCUMULATED: (
@@ -75,7 +99,15 @@ def figures(plan: PlanData) -> dict[str, Any]:
     """The plan's figures under the keys of `Plan.summary()` and `plan --json`."""
     program = plan.program
     counts = sum((stage.call_counts() for stage in program.stages), Counter[str]())
+    work = StepWork.of(plan)
     return {
+        "parallelism": parallel_form(plan).degrees._asdict(),
+        "parameters": work.parameters,
+        "precision": work.precision,
+        "compiled": plan.compiled,
+        "samples_per_s": work.samples_per_s(program.time_s),
+        "tokens_per_s": work.tokens_per_s(program.time_s),
+        "mfu": work.mfu(program.time_s),
         "mesh": list(program.mesh),
         "stages": program.stage_count,
         "micro_batches": program.micro_batches,
@@ -104,18 +136,102 @@ def range_text(plan: PlanData) -> str:
     return f"{low} to {high} in nine runs of ten ({_BASES[plan.cluster.basis]})"
 
 
+def opening(plan: PlanData) -> dict[str, str]:
+    """The lines with which every view of a plan opens, by their labels."""
+    work, program = StepWork.of(plan), plan.program
+    stage = f" in stage {program.fullest}" * program.is_pipeline
+    lines = {
+        "Model": model_text(plan, work),
+        "Parallelism": parallelism_text(plan),
+        "Predicted speed": speed_text(plan, work),
+        "Predicted step": f"{format_seconds(program.time_s)}; {range_text(plan)}",
+        "Predicted memory": f"{format_bytes(program.memory.total_bytes)} of "
+        f"{format_bytes(plan.memory_limit_bytes)} a {_device_noun(plan)}{stage}",
+        "Predicted gain": gain_text(plan),
+    }
+    return {label: printable(text) for label, text in lines.items() if text}
+
+
+def model_text(plan: PlanData, work: StepWork) -> str:
+    """As in `Llama, 8.03B parameters, batch 32 × 8192 tokens, bf16, compiled`."""
+    trained = count_text(work.trained_parameters)
+    parts = (
+        plan.model,
+        f"{count_text(work.parameters)} parameters"
+        + f" ({trained} trained)" * (trained != count_text(work.parameters)),
+        f"batch {work.samples}" * bool(work.samples)
+        + f" × {work.length} tokens" * bool(work.length),
+        work.precision,
+        "compiled" * plan.compiled,
+    )
+    return ", ".join(filter(None, parts))
+
+
+def parallelism_text(plan: PlanData) -> str:
+    """As in `HSDP 4 × 128, no activation checkpointing, no gradient accumulation`."""
+    program, count = plan.program, plan.program.micro_batches
+    batches = f"{count} micro-batch{'es' * (count > 1)}"
+    if program.is_pipeline:
+        batches += f" in {schedule_text(program)}"
+    else:
+        batches = f"gradient accumulation over {batches}" if count > 1 else ""
+    parts = (
+        str(parallel_form(plan)),
+        checkpointing_text(plan) or "no activation checkpointing",
+        "CPU offload" * bool(program.host_bytes),
+        batches or "no gradient accumulation",
+    )
+    return ", ".join(filter(None, parts))
+
+
+def speed_text(plan: PlanData, work: StepWork) -> str:
+    """As in `9,810 tokens/s a GPU, 157,000 in all, MFU 51%`. Without tokens, in samples."""
+    step_s, devices = plan.step_time_s, plan.cluster.devices
+    parts = []
+    if rate := work.tokens_per_s(step_s) or work.samples_per_s(step_s):
+        unit = "tokens/s" if work.tokens else "samples/s"
+        parts.append(f"{rate_text(rate / devices)} {unit} a {_device_noun(plan)}")
+        parts += [f"{rate_text(rate)} in all"] * (devices > 1)
+    if (mfu := work.mfu(step_s)) is not None:
+        parts.append(f"MFU {percent(mfu)}")
+    return ", ".join(parts)
+
+
+def gain_text(plan: PlanData) -> str:
+    """The plan's speed over FSDP's and the best baseline's. Empty if it has no baselines."""
+    fitting = sorted((x for x in plan.baselines if x.fits), key=lambda x: x.step_time_s)
+    if not fitting:
+        return "no baseline fits in memory" * bool(plan.baselines)
+    best, fsdp = fitting[0], next((x for x in plan.baselines if x.style == FSDP), None)
+
+    def gain(baseline: Baseline) -> str:
+        return f"{baseline.step_time_s / plan.step_time_s:.2f}x the speed of"
+
+    if fsdp and fsdp.fits and fsdp.step_time_s == best.step_time_s:
+        return f"{gain(fsdp)} FSDP, which is the best baseline"
+    over_best = f"{gain(best)} the best baseline ({best.style})"
+    if fsdp is None:
+        return over_best
+    return f"{gain(fsdp)} FSDP, {over_best}" if fsdp.fits else f"{over_best}; FSDP doesn't fit"
+
+
+def _device_noun(plan: PlanData) -> str:
+    return "GPU" if plan.cluster.device.kind == "cuda" else "rank"
+
+
 def summary_text(plan: PlanData) -> str:
-    program, memory = plan.program, plan.program.memory
-    grid, where = f"mesh {mesh_text(program.mesh)}", "a device"
+    program = plan.program
+    grid = f"mesh {mesh_text(program.mesh)}"
     if program.is_pipeline:
         grid = f"{len(program.stages)} stages ({schedule_text(program)}), each on {grid}"
-        where += f" in stage {program.fullest}"
+    roles = ", ".join(parallel_form(plan).roles)
     lines = [
-        f"Plan for {plan.cluster.name}: {grid}, mode {plan.mode}{', compiled' * plan.compiled}",
-        f"Predicted step: {format_seconds(program.time_s)}, of which {_overheads_text(program)}",
-        f"Expected range: {range_text(plan)}",
-        f"Predicted memory: {format_bytes(memory.total_bytes)} of "
-        f"{format_bytes(plan.memory_limit_bytes)} {where} ({memory_text(memory)})",
+        f"Plan for {plan.cluster.name}" + f", mode {plan.mode}" * (plan.mode != AUTO),
+        *table([(f"{label}:", text) for label, text in opening(plan).items()]),
+        "",
+        f"Devices: {grid}" + f" ({roles})" * (len(program.mesh) > 1),
+        *_time_lines(program),
+        f"Memory at the peak: {memory_text(program.memory)}",
         *(f"Beside that: {text}" for text in [_communicators_text(plan)] if text),
         *(f"Saves memory by: {text}" for text in [savings_text(plan)] if text),
         *(text for text in [outputs_text(plan)] if text),
@@ -161,15 +277,19 @@ def _communicators_text(plan: PlanData) -> str:
     )
 
 
-def _overheads_text(program: Program) -> str:
-    """The time of the slowest stage's pipeline bubble and communication."""
-    stage = program.stages[program.slowest]
-    idle = format_seconds(stage.bubble_s)
-    start = f"stage {program.slowest}, the slowest, spends {idle} in bubbles and "
-    exposed = format_seconds(sum(event.time_s for event in stage.events if event.collective))
-    overlapped = f"; {format_seconds(stage.hidden_s)} more is overlapped" * bool(stage.hidden_s)
-    calls = count_calls(stage.collectives()) or "none"
-    return f"{start * program.is_pipeline}{exposed} in exposed collectives ({calls}){overlapped}"
+def _time_lines(program: Program) -> Iterator[str]:
+    """The slowest stage's step in parts that add up to it, and its collectives."""
+    stage, parts_s = program.stages[program.slowest], dict.fromkeys(_TIME_PARTS.values(), 0.0)
+    for event in stage.events:
+        parts_s[_EXPOSED if event.collective else _TIME_PARTS[event.part]] += event.time_s
+    where = f" of stage {program.slowest}, the slowest" * program.is_pipeline
+    parts = (f"{format_seconds(time_s)} {part}" for part, time_s in parts_s.items() if time_s)
+    yield f"Step time{where}: {' + '.join(parts)}"
+    if calls := count_calls(stage.collectives()):
+        exposed_s, hidden_s = parts_s[_EXPOSED], stage.hidden_s
+        total, exposed, hidden = map(format_seconds, (exposed_s + hidden_s, exposed_s, hidden_s))
+        shares = f"{exposed} exposed + {hidden} overlapped" if hidden_s else "all exposed"
+        yield f"Collectives: {total} in total, {shares} ({calls})"
 
 
 def savings(plan: PlanData) -> Iterator[tuple[str, str]]:
@@ -270,7 +390,7 @@ def savings_text(plan: PlanData) -> str:
 
 def checkpointing_text(plan: PlanData) -> str:
     """Where the plan uses activation checkpointing. Empty if it doesn't."""
-    blocks = [ops for path, ops in _ops_by_block(plan).items() if path]
+    blocks = [ops for path, ops in plan.ops_by_block.items() if path]
     if kept := Counter(_kept_by(ops) for ops in blocks if any(op.recomputed for op in ops)):
         total = sum(map(len, plan.blocks))
         return ", ".join(
@@ -280,14 +400,6 @@ def checkpointing_text(plan: PlanData) -> str:
         )
     count = sum(op.recomputed for op in plan.program.ops)
     return f"activation checkpointing of {counted(count, 'op')}" if count else ""
-
-
-def _ops_by_block(plan: PlanData) -> dict[str, list[PlannedOp]]:
-    """The ops of each repeated block, by its module's path. Those of no block are under ""."""
-    paths, found = set(itertools.chain(*plan.blocks)), defaultdict(list)
-    for op in plan.program.ops:
-        found[next((x for x in enclosing_modules(op.module) if x in paths), "")].append(op)
-    return found
 
 
 def checkpointing_mark(ops: Sequence[PlannedOp]) -> str:
@@ -329,7 +441,7 @@ def strategy_rows(plan: PlanData) -> list[Row]:
     """A table of the major ops' strategies. Blocks that are sharded alike are listed once."""
     program = plan.program
     kind_of = {path: kind for kind, paths in enumerate(plan.blocks) for path in paths}
-    members = _ops_by_block(plan)
+    members = plan.ops_by_block
     outside = members.pop("", [])
 
     alike: defaultdict[tuple[int, str, tuple[Row, ...]], list[str]] = defaultdict(list)

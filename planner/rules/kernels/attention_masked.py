@@ -49,7 +49,7 @@ def _runs_flex(query: Tensor, value: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class MaskedAttention:
-    """The op's target. `density` is the example batch's, and serves only its price."""
+    """The op's target. `density` is the example batch's, and serves only its price and MFU."""
 
     density: Density
 

@@ -30,6 +30,7 @@ class Density(NamedTuple):
 
     share: float = 1.0
     skew: float = 0.0
+    hidden: float = 0.0  # of the computed scores, taken as half of each tile that is partly visible
 
 
 def bounds(formula: Formula, vectors: Sequence[Interval]) -> Interval:
@@ -100,9 +101,8 @@ def density(formula: Formula, intervals: Sequence[Interval]) -> Density:
     sampled = min(count, _MOST_SAMPLED_TILES)
     rows = (2 * torch.arange(sampled) + 1) * count // (2 * sampled)
     picked = [tuple(x[:, rows] if x.shape[1] > 1 else x for x in pair) for pair in intervals]
-    shares = bounds(formula, picked)[1].float().mean((0, 2)).expand(sampled)
+    full, shares = (x.float().mean((0, 2)).expand(sampled) for x in bounds(formula, picked))
     x = (2 * torch.arange(sampled) + 1) / sampled - 1
     share = max(float(shares.mean()), 1 / intervals[KEY_AT][0].shape[2])
-    return Density(
-        round(share, 6), round(min(1.0, 3 * abs(float(shares @ x)) / sampled / share), 2)
-    )
+    skew = min(1.0, 3 * abs(float(shares @ x)) / sampled / share)
+    return Density(round(share, 6), round(skew, 2), round((1 - float(full.mean()) / share) / 2, 6))

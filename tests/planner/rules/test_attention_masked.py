@@ -129,5 +129,5 @@ def test_a_window_is_priced_by_its_band_and_a_triangle_by_its_half():
         return density(formula, [tile_intervals(vector, TILE) for vector in every])
 
     length = 2**20
-    assert of("causal", length) == pytest.approx((0.5, 1.0), rel=0.01)
-    assert of("window", length) == pytest.approx((2 * TILE / length, 0.0), rel=0.01)
+    assert of("causal", length)[:2] == pytest.approx((0.5, 1.0), rel=0.01)
+    assert of("window", length) == pytest.approx((2 * TILE / length, 0.0, 0.5), rel=0.01)

@@ -222,7 +222,7 @@ class _LayoutReader:
             return _BATCH if word == _BATCH else CP
         if any(op.inputs[at].layout[axis].is_shard for at in self._weights(op)):
             return TP
-        shards = [x.layout[axis] for x in (*op.outputs, *op.inputs) if x.layout[axis].is_shard]
+        shards = [edge.layout[axis] for edge in op.edges if edge.layout[axis].is_shard]
         if not shards:
             return _NOTHING
         return _BATCH if shards[0].dim == 0 and shards[0].outer < self._samples else CP

@@ -92,6 +92,13 @@ def test_help_does_not_import_torch():
     assert "--steps" in done.stdout and "typer" in imported and "torch" not in imported
 
 
+def test_the_version_is_the_packages(capfd):
+    status, out, _ = run(capfd, "--version")
+    name, version = out.split()
+    assert (status, name) == (0, "shardwright")
+    assert f"\nversion = {version}\n" in (ROOT / "setup.cfg").read_text()
+
+
 @pytest.mark.parametrize(
     ("term", "flag"),
     [

@@ -1,0 +1,131 @@
+"""Runs `shardwright size`: one capture, and then `plan`'s own search on a few clusters."""
+
+import contextlib
+import dataclasses
+import gc
+import warnings
+from collections.abc import Sequence
+
+from costmodel import host
+from costmodel.cluster import Cluster
+from costmodel.errors import ShardwrightError
+from costmodel.presets import PRESETS
+from planner.capture.example import Captured
+from planner.graph.kinds import INPUT
+from planner.options import Options, read_options
+from planner.plan.words import count_text
+from planner.search.planning import serial_step
+from planner.sharding.subdimensions import batch_rows
+from shardwright import api
+from shardwright.commands.messages import say
+from shardwright.commands.request import Request
+from shardwright.sizing.answer import SizeAnswer, SizedCluster
+from shardwright.sizing.counts import gpu_counts, next_count
+from shardwright.sizing.question import SizeQuestion
+from shardwright.sizing.views import outcome_text, too_slow_text
+
+_NO_TOKENS = (
+    "--tokens is for a model that looks up token ids in an embedding, and this one doesn't. Leave "
+    "it out, for the smallest cluster that fits and its samples a second."
+)
+
+
+def run_size(request: Request, question: SizeQuestion) -> SizeAnswer:
+    """Raises an error if no GPU type has a cluster."""
+    if request.model.startswith("hf:") and "batch" not in request.hub_flags:
+        warnings.warn(
+            "the answer depends on --batch and --seq, and the defaults are tiny. Give your run's.",
+            stacklevel=1,
+        )
+    job = request.load(PRESETS[question.gpus[0]].cluster(1, 1))
+    options = read_options(job.search_options())
+    say("Capturing the model")
+    captured = api.captured_for(job.model, job.job.batch, job.job.loss_fn, options, job.cluster)
+    if question.tokens and not _most_tokens(captured):
+        raise ShardwrightError(_NO_TOKENS)
+    tried, failures = list[SizedCluster](), list[str]()
+    for gpu in question.gpus:
+        found, failure = _size(captured, options, gpu, question)
+        tried += found
+        failures += [f"{gpu}: {failure}"] * bool(failure)
+    if len(failures) == len(question.gpus):
+        raise ShardwrightError("\n".join(failures))
+    return SizeAnswer(question, tuple(tried), tuple(failures))
+
+
+def _size(
+    captured: Captured, options: Options, gpu: str, question: SizeQuestion
+) -> tuple[list[SizedCluster], str]:
+    """The clusters of one GPU type that were planned for, and if none will do, why."""
+    samples, needed = batch_rows(captured.graph) or 1, question.needed_tokens_per_s
+    clusters = _clusters(gpu, samples, options)
+    first = next(iter(clusters.values()))
+    serial = serial_step(captured.to_plan(first, options), first, options)
+    most_each = (_most_tokens(captured) or samples) / serial.time_s
+    room_bytes = _room_bytes(first, options)
+    counts = [count for count in clusters if count * room_bytes >= serial.state_bytes]
+    speeds, found = dict[int, float](), list[SizedCluster]()
+    error = f"the weights and optimizer state don't fit on {max(clusters):,} GPUs."
+    while count := next_count(counts, samples, speeds, needed, most_each):
+        cluster, speeds[count] = clusters[count], 0.0
+        say(f"Planning for {cluster.name}")
+        gc.collect(0)  # the last search's cycles
+        try:
+            search = api.search_of(captured, cluster, dataclasses.replace(options, cluster=cluster))
+            found.append(sized := SizedCluster.of(search(False, is_brief=True), question))
+        except ShardwrightError as refusal:
+            error = str(refusal)
+            say(f"  {error.splitlines()[0]}")
+            continue
+        if question.tokens and not sized.tokens_per_s:
+            raise ShardwrightError(_NO_TOKENS)
+        speeds[count] = sized.speed
+        say(f"  {outcome_text(sized)}")
+    if any(each.is_in_time for each in found):
+        return found, ""
+    if found:
+        return found, too_slow_text(found, question)
+    if counts and not speeds:
+        error = (
+            f"even with perfect scaling, that deadline takes {count_text(needed / most_each)} GPUs, "
+            f"and at most {max(counts):,} are tried. Raise --days, or lower --tokens."
+        )
+    return found, error
+
+
+def _clusters(gpu: str, samples: int, options: Options) -> dict[int, Cluster]:
+    """By count, the clusters that the options' stages, mesh and degrees allow."""
+    preset = PRESETS[gpu]
+    every = {
+        count: preset.cluster(max(count // per_node, 1), min(count, per_node))
+        for per_node in preset.node_sizes[::-1]
+        for count in gpu_counts(per_node, samples)
+    }
+    allowed = {}
+    for count in sorted(every):
+        with contextlib.suppress(ShardwrightError):
+            options.stage_counts(every[count])
+            allowed[count] = every[count]
+    if not allowed:
+        raise ShardwrightError(
+            f"none of the counts of {gpu} that size tries ({_first(sorted(every))}) suits the fixed "
+            "stages, mesh or degrees. Change those, or use `shardwright plan --cluster`."
+        )
+    return allowed
+
+
+def _first(counts: Sequence[int]) -> str:
+    return f"{', '.join(map(str, counts[:14]))} and so on"
+
+
+def _room_bytes(cluster: Cluster, options: Options) -> int:
+    """The most that one GPU and its share of the host can store."""
+    uses_host = options.offload is not False or bool(options.pins)
+    on_host = host.usable_bytes(cluster.device) * uses_host
+    return (options.memory_bytes or cluster.device.usable_bytes) + on_host
+
+
+def _most_tokens(captured: Captured) -> int:
+    """A bound on a step's tokens: the size of the largest input that may hold their ids."""
+    inputs = (op.output for op in captured.graph.of_kind(INPUT))
+    return max((x.elements for x in inputs if x.rank > 1 and "int" in x.dtype_name), default=0)

@@ -34,6 +34,7 @@ _FLOPS_UNITS = {
     for prefix, scale in _DECIMAL.items()
     for unit in ("flop/s", "flops", "flops/s")
 }
+_COUNT_UNITS = {"": 1e0, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _TIME_UNITS = {
     "s": 1.0,
     "ms": 1e-3,
@@ -53,6 +54,11 @@ def parse_bytes(value: str | int | float, what: str) -> int:
 def parse_size(value: object, what: str) -> int:
     """Bytes, where the unit is required: in a cluster file, a bare 80 is never meant as bytes."""
     return _whole_bytes(_parse(value, what, _SIZE_UNITS, '"80 GiB" or "80 GB"'), value, what)
+
+
+def parse_count(value: object, what: str) -> float:
+    """A number such as "100B", "1.5T" or "2e9"."""
+    return _parse(value, what, _COUNT_UNITS, "100B, 1.5T or 2e9", ignore_case=True)
 
 
 def parse_bandwidth(value: object, what: str) -> float:

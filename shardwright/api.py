@@ -75,13 +75,21 @@ def find_plan(
     """`plan`, with its options as a dict. Unless `interruptible`, Ctrl-C raises as usual."""
     options = read_options(given)
     cluster = _cluster(options)
-    captured = capture(outline(model), batch, loss_fn, options, devices.gpu_of(cluster.device))
-    _warn(captured, stacklevel=4)
+    captured = captured_for(model, batch, loss_fn, options, cluster)
     search, is_large = search_of(captured, cluster, options), len(captured.graph.ops) > _MANY_OPS
     del captured
     if is_large:  # its trace is full of cycles, and the search can use that memory
         gc.collect()
     return search(interruptible)
+
+
+def captured_for(
+    model: Model, batch: Any, loss_fn: LossFunction | None, options: Options, cluster: Cluster
+) -> Captured:
+    """The capture to plan with, which warns of what it finds."""
+    captured = capture(outline(model), batch, loss_fn, options, devices.gpu_of(cluster.device))
+    _warn(captured, stacklevel=5)
+    return captured
 
 
 def parallelize(
@@ -204,7 +212,7 @@ def _with_outputs(plan: Plan, captured: Captured, options: Options) -> Plan:
     return dataclasses.replace(plan, outputs=outputs, program=program)
 
 
-def search_of(captured: Captured, cluster: Cluster, options: Options) -> Callable[[bool], Plan]:
+def search_of(captured: Captured, cluster: Cluster, options: Options) -> Callable[..., Plan]:
     """The search, as a function of `interruptible` that doesn't keep the capture alive."""
     model, graph = captured.variants.subject.model, captured.graph
     as_captured: Any = {"model_ops": model_ops(graph), "model_flops": model_flops(graph)}
@@ -219,7 +227,12 @@ def search_of(captured: Captured, cluster: Cluster, options: Options) -> Callabl
         outputs=captured.outputs(cluster, options),
         eager_causes=captured.eager.causes.values() if captured.eager else (),
     )
-    return lambda x: Plan.of(dataclasses.replace(search(interruptible=x), **as_captured))
+
+    def run(interruptible: bool, is_brief: bool = False) -> Plan:
+        found = search(interruptible=interruptible, is_brief=is_brief)
+        return Plan.of(dataclasses.replace(found, **as_captured))
+
+    return run
 
 
 def _cluster(options: Options) -> Cluster:

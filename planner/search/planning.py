@@ -15,12 +15,15 @@ from planner.graph.dag import Graph
 from planner.options import Options
 from planner.plan.outputs import CallOutputs
 from planner.plan.program import PlanData
+from planner.plan.rationale import Rationale
+from planner.rewrites.abridging import abridge
 from planner.rewrites.half_reductions import with_reduce_dtype
 from planner.rewrites.offload import pinned_to_host
 from planner.rules import has_rule
 from planner.search import advice
 from planner.search.alternatives import rationale
 from planner.search.search import search
+from planner.search.workload import SearchWorkload, SerialStep
 from planner.sharding.pins import with_pinned_results
 from planner.solver import Deadline
 from planner.step.adapt import model_ops
@@ -62,8 +65,12 @@ def make_plan(
     outputs: CallOutputs | None = None,
     eager_causes: Collection[str] = (),
     interruptible: bool = False,
+    is_brief: bool = False,
 ) -> PlanData:
-    """Plans a captured graph. If `interruptible`, Ctrl-C ends the search as the time limit does."""
+    """Plans a captured graph. If `interruptible`, Ctrl-C ends the search as the time limit does.
+
+    `is_brief` gives the same plan sooner, with no rationale, and errors that name no other cluster.
+    """
     started, deadline = time.monotonic(), Deadline(options.time_limit)
     held_bytes = outputs.held_bytes if outputs else 0
     if graph.is_partly_eager:  # each planned module takes the whole batch, and waits for the last
@@ -73,14 +80,15 @@ def make_plan(
     devices = cluster.devices // options.stage_counts(cluster)[0]
     graph = with_pinned_results(graph, options, devices, modules)
     with _ended_by_interrupt(deadline) if interruptible else contextlib.nullcontext():
-        found = search(graph, cluster, options, modules, deadline, held_bytes=held_bytes)
+        given = graph, cluster, options, modules, deadline
+        found = search(*given, held_bytes=held_bytes, advises=not is_brief)
     cluster, (analysis, program, reserved_bytes, limit_bytes) = found.cluster, found.plan
     limit_bytes -= reserved_bytes
     warnings = list(advice.warnings(analysis, cluster, program, limit_bytes))
     warnings += [_CUT_SHORT] * found.is_cut_short
     warnings += [advice.eager_parts(graph, program, eager_causes)] if eager_causes else []
     pipeline = Pipeline(cluster, program.stage_count)
-    reasons = rationale(analysis, program, pipeline.stage_cluster)
+    reasons = Rationale() if is_brief else rationale(analysis, program, pipeline.stage_cluster)
     return PlanData(
         cluster=cluster,
         mode=options.mode,
@@ -105,3 +113,9 @@ def make_plan(
         outputs=outputs,
         compiled=options.compiles(cluster),
     )
+
+
+def serial_step(graph: Graph, cluster: Cluster, options: Options) -> SerialStep:
+    """The step on one of the cluster's devices. No plan on n of them beats an nth of its time."""
+    options = dataclasses.replace(options, compile=options.compiles(cluster), micro_batches=None)
+    return SearchWorkload(abridge(graph, {}), options, {}, False).serial(cluster)

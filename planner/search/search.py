@@ -91,6 +91,7 @@ def search(
     baselines: bool = True,
     cuts: tuple[int, ...] = (),
     held_bytes: int = 0,
+    advises: bool = True,
 ) -> SearchResult:
     """The fastest plan that fits, or an error that says what would make one fit.
 
@@ -122,6 +123,8 @@ def search(
                 return on_host()
             host_bytes = on_host().program.host_bytes
             plan = on_host().plan if offloading.has_room(cluster, host_bytes) else plan
+    if not advises:  # which would search for a larger cluster
+        deadline.expire()
     given = plan, workload, result.cluster, deadline, held_bytes, host_bytes
     raise ShardwrightError(advice.nothing_fits(*given))
 

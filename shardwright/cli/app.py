@@ -103,6 +103,42 @@ def plan(
 
 
 @_command(
+    flags.MODEL,
+    flag("--gpus NAME,NAME", str, "GPU types, as in H100,A100-80GB. Default: as priced, or H100."),
+    flag("--tokens COUNT", str, "Tokens to train on, such as 100B or 1.5T."),
+    flag("--days DAYS", float, "The deadline for --tokens. Without it, any cluster that fits."),
+    flag("--price GPU=PRICE", list[str], "Of one GPU-hour, as in H100=2.5. Repeatable.", "prices"),
+    flag("--report FILE", Path, "Also draw days against cost, in a page such as size.html."),
+    flag("--json", bool, "Print the clusters as JSON, the best first.", "as_json"),
+    *(each for each in flags.SEARCH if each.name != "cluster"),
+    *flags.HF_MODEL,
+)
+def size(report: Path | None, as_json: bool, **given: Any) -> None:
+    """Find the smallest cluster that fits, or finishes in time."""
+    from shardwright.sizing.question import read_question
+
+    question = read_question(given["gpus"], given["tokens"], given["days"], given["prices"] or ())
+    if report is not None:
+        _check_output("--report", report, [])
+        if report.suffix.lower() != ".html":
+            raise ShardwrightError(f"--report {report} is a page. End its name in .html.")
+    with messages.stdout_to_stderr():
+        request = _request(given | {"cluster": None})
+        from shardwright.sizing.command import run_size
+
+        answer = run_size(request, question)
+    from shardwright.sizing.page import write_page
+    from shardwright.sizing.views import size_text
+
+    if report is not None:
+        write_page(answer, report)
+    for failure in answer.failures if as_json else ():
+        messages.say(f"warning: {failure}")
+    rows = [each.figures() for each in answer.best]
+    print(json.dumps(rows, indent=2) if as_json else size_text(answer))
+
+
+@_command(
     flags.SAVED_PLAN,
     argument("OP_OR_MODULE", str, "A name or a glob. Default: the whole plan.", "subject", None),
 )
@@ -185,7 +221,7 @@ def calibrate(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status. `arguments` default to `sys.argv`'s."""
-    if arguments is None and sys.argv[1:2] == ["plan"]:
+    if arguments is None and sys.argv[1:2] in (["plan"], ["size"]):
         # The process is ours and short-lived. Garbage collection would walk torch's million
         # objects many times during the imports, and again at exit.
         gc.disable()

@@ -141,12 +141,18 @@ class PreparedJob:
             )
         return plan
 
+    def search_options(self) -> dict[str, Any]:
+        """The request's, with its cluster and the optimizer that will run."""
+        given, optimizer = self.request.options, self.optimizer
+        has_offload = any(pin.on_host for pin in read_options(given).parsed_pins)
+        if optimizer == "adamw" and is_fused(self.job, self.model, has_offload):
+            optimizer = FUSED_ADAMW
+        return {**given, "cluster": self.cluster, "optimizer": optimizer}
+
     def plan(self, *, interruptible: bool = False, **fixed: Any) -> Plan:
         """The plan of --plan, checked against the model, or else the result of a search."""
-        request, job, optimizer = self.request, self.job, self.optimizer
-        has_offload = any(pin.on_host for pin in read_options(request.options).parsed_pins)
-        if optimizer == "adamw" and is_fused(job, self.model, has_offload):
-            optimizer = FUSED_ADAMW
+        request, job, options = self.request, self.job, self.search_options()
+        optimizer = options["optimizer"]
         if request.plan is not None:
             api.check_plan(request.plan, self.model, job.batch, job.loss_fn, self.cluster.devices)
             if request.plan.optimizer not in (optimizer, self.optimizer):
@@ -157,7 +163,7 @@ class PreparedJob:
                 )
             return request.plan
         messages.say(f"Planning for {self.cluster.name}")
-        options = {**request.options, "cluster": self.cluster, "optimizer": optimizer, **fixed}
+        options |= fixed
         with messages.progress_as_lines():
             return api.find_plan(self.model, job.batch, job.loss_fn, options, interruptible)
 

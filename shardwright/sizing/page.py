@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from importlib import resources
+from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
 
+from planner.files import write_atomically
 from planner.plan.words import count_text, printable
 from shardwright.sizing.answer import SizeAnswer, SizedCluster
 from shardwright.sizing.views import cluster_rows, notes, outcome_text, question_text
@@ -41,7 +43,11 @@ class ChartPoint(NamedTuple):
     hue: str
 
 
-def size_page(answer: SizeAnswer) -> str:
+def write_page(answer: SizeAnswer, path: Path) -> None:
+    write_atomically(_page(answer), path, "report")
+
+
+def _page(answer: SizeAnswer) -> str:
     question, best = answer.question, answer.best
     (x_title, x_of), (y_title, y_of) = _quantities(answer)
     hues = {gpu: _HUES[at % len(_HUES)] for at, gpu in enumerate(question.gpus)}

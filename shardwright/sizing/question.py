@@ -48,7 +48,7 @@ def _gpu(flag: str, name: str) -> str:
     try:
         device = find_preset(name).device
     except ShardwrightError as error:
-        raise ShardwrightError(f"{flag}: {str(error).rpartition(';')[0]}.") from None
+        raise ShardwrightError(f"{flag} takes only presets: {error}") from None
     if device.kind != "cuda":
         raise ShardwrightError(f"{flag}: {device.name} is no GPU. Name one, such as {DEFAULT_GPU}.")
     return device.name

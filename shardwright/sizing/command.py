@@ -1,10 +1,9 @@
 """Runs `shardwright size`: one capture, and then `plan`'s own search on a few clusters."""
 
 import contextlib
-import dataclasses
 import gc
 import warnings
-from collections.abc import Sequence
+from dataclasses import replace
 
 from costmodel import host
 from costmodel.cluster import Cluster
@@ -13,7 +12,7 @@ from costmodel.presets import PRESETS
 from planner.capture.example import Captured
 from planner.graph.kinds import INPUT
 from planner.options import Options, read_options
-from planner.plan.words import count_text
+from planner.plan.words import rate_text
 from planner.search.planning import serial_step
 from planner.sharding.subdimensions import batch_rows
 from shardwright import api
@@ -71,8 +70,8 @@ def _size(
         say(f"Planning for {cluster.name}")
         gc.collect(0)  # the last search's cycles
         try:
-            search = api.search_of(captured, cluster, dataclasses.replace(options, cluster=cluster))
-            found.append(sized := SizedCluster.of(search(False, is_brief=True), question))
+            search = api.search_of(captured, cluster, replace(options, cluster=cluster))
+            sized = SizedCluster.of(search(False, is_brief=True), question)
         except ShardwrightError as refusal:
             error = str(refusal)
             say(f"  {error.splitlines()[0]}")
@@ -80,6 +79,7 @@ def _size(
         if question.tokens and not sized.tokens_per_s:
             raise ShardwrightError(_NO_TOKENS)
         speeds[count] = sized.speed
+        found.append(sized)
         say(f"  {outcome_text(sized)}")
     if any(each.is_in_time for each in found):
         return found, ""
@@ -87,8 +87,8 @@ def _size(
         return found, too_slow_text(found, question)
     if counts and not speeds:
         error = (
-            f"even with perfect scaling, that deadline takes {count_text(needed / most_each)} GPUs, "
-            f"and at most {max(counts):,} are tried. Raise --days, or lower --tokens."
+            f"even with perfect scaling, that deadline takes {rate_text(needed / most_each)} "
+            f"GPUs, and at most {max(counts):,} are tried. Raise --days, or lower --tokens."
         )
     return found, error
 
@@ -108,14 +108,10 @@ def _clusters(gpu: str, samples: int, options: Options) -> dict[int, Cluster]:
             allowed[count] = every[count]
     if not allowed:
         raise ShardwrightError(
-            f"none of the counts of {gpu} that size tries ({_first(sorted(every))}) suits the fixed "
-            "stages, mesh or degrees. Change those, or use `shardwright plan --cluster`."
+            f"the fixed stages, mesh or degrees suit none of the counts of {gpu} that size tries. "
+            "Change them, or name a cluster with `shardwright plan --cluster`."
         )
     return allowed
-
-
-def _first(counts: Sequence[int]) -> str:
-    return f"{', '.join(map(str, counts[:14]))} and so on"
 
 
 def _room_bytes(cluster: Cluster, options: Options) -> int:

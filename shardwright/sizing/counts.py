@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 MOST_GPUS = 2**15
 _ODD_FACTORS = (1, 3, 5, 7)  # of the node counts, which so grow by a quarter at most
 _FIRST_GUESS = 0.85  # of perfect scaling
+_LONGEST_STEP = 4  # times the count before
 _LEAST_GAIN = 1.2  # from twice the GPUs, below which still more are not tried
 
 Speeds = Mapping[int, float]  # by the counts that were tried; 0 where no plan fits
@@ -36,21 +37,17 @@ def next_count(
     each = max((speed / n for n, speed in speeds.items()), default=0.0) or _FIRST_GUESS * most_each
     enough = min((n for n, speed in speeds.items() if speed and speed >= needed), default=None)
     if enough is None:
-        if _has_stalled({n: speeds[n] for n in even if speeds.get(n)}):
+        top = max(speeds, default=0)
+        halved = max((speed for n, speed in speeds.items() if 2 * n <= top), default=0.0)
+        if top in even and 0 < speeds[top] < _LEAST_GAIN * halved:
             return None
-        # Small steps are for a near miss, and for a first try.
+        # Small steps are for a first try, and for a miss after it.
         is_near = needed and len(speeds) < 2 and all(speeds.values())
-        larger = [n for n in (counts if is_near else even) if n > max(speeds, default=0)]
-        if any(speeds.values()) and not any(map(speeds.get, even)) and not is_near:
-            return next(iter(larger), None)  # uneven counts may all have been poor
-        return next((n for n in larger if n * each >= needed), larger[-1] if larger else None)
+        larger = [n for n in (counts if is_near else even) if n > top]
+        larger = [n for n in larger if not top or n <= _LONGEST_STEP * top] or larger[:1]
+        return next((n for n in larger if n * each >= needed), max(larger, default=None))
     short = max((n for n in even if n < enough and n in speeds), default=0)
     between = [n for n in counts if short < n < enough]
     likely = [n for n in between if n * each >= needed]
     last_even = [n for n in between if n in even][-1:]
     return next((n for n in (*likely, *between[-1:], *last_even) if n not in speeds), None)
-
-
-def _has_stalled(speeds: Speeds) -> bool:
-    most = max(speeds, default=0)
-    return any(2 * n <= most and speeds[most] < _LEAST_GAIN * x for n, x in speeds.items())

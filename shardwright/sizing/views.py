@@ -32,10 +32,10 @@ def too_slow_text(tried: Sequence[SizedCluster], question: SizeQuestion) -> str:
     fastest, most = max(tried, key=lambda x: x.speed), max(x.cluster.devices for x in tried)
     assert question.days and fastest.days
     return (
-        f"no cluster was found that finishes in {days_text(question.days)} at this batch size. Of "
-        f"those tried, up to {most:,} GPUs, the fastest is {fastest.cluster.name}, with a predicted "
-        f"{days_text(fastest.days)}. Use a larger batch, which more GPUs can share; or more --days; "
-        "or a faster GPU."
+        f"no cluster was found that finishes in {days_text(question.days)} at this batch size. "
+        f"Of those tried, up to {most:,} GPUs, the fastest is {fastest.cluster.name}, with a "
+        f"predicted {days_text(fastest.days)}. Use a larger batch, which more GPUs can share; or "
+        "more --days; or a faster GPU."
     )
 
 

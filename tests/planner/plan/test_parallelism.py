@@ -88,6 +88,7 @@ def test_frozen_weights_count_as_any_other():
     assert degrees(plan) == {"fsdp": 4} and "parameters (2.05K trained)" in str(plan)
 
 
+@pytest.mark.slow
 def test_the_zero_stage_is_named_by_what_a_step_sends():
     """ZeRO-3 gathers in each pass, ZeRO-2 once. Only ZeRO-1 also reduces once."""
     model, batch, seen = Decoder(64, 256, 4, 4), text(8, 4, 64), set()

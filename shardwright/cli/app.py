@@ -128,12 +128,12 @@ def size(report: Path | None, as_json: bool, **given: Any) -> None:
 
         answer = run_size(request, question)
     from shardwright.sizing.page import write_page
-    from shardwright.sizing.views import size_text
+    from shardwright.sizing.views import alerts, size_text
 
     if report is not None:
         write_page(answer, report)
-    for failure in answer.failures if as_json else ():
-        messages.say(f"warning: {failure}")
+    for alert in alerts(answer) if as_json else ():
+        messages.say(f"warning: {alert}")
     rows = [each.figures() for each in answer.best]
     print(json.dumps(rows, indent=2) if as_json else size_text(answer))
 

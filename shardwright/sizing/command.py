@@ -19,7 +19,7 @@ from shardwright import api
 from shardwright.commands.messages import say
 from shardwright.commands.request import Request
 from shardwright.sizing.answer import SizeAnswer, SizedCluster
-from shardwright.sizing.counts import gpu_counts, next_count
+from shardwright.sizing.counts import gpu_counts, is_even, next_count
 from shardwright.sizing.question import SizeQuestion
 from shardwright.sizing.views import outcome_text, too_slow_text
 
@@ -42,55 +42,71 @@ def run_size(request: Request, question: SizeQuestion) -> SizeAnswer:
     captured = api.captured_for(job.model, job.job.batch, job.job.loss_fn, options, job.cluster)
     if question.tokens and not _most_tokens(captured):
         raise ShardwrightError(_NO_TOKENS)
-    tried, failures = list[SizedCluster](), list[str]()
-    for gpu in question.gpus:
-        found, failure = _size(captured, options, gpu, question)
-        tried += found
-        failures += [f"{gpu}: {failure}"] * bool(failure)
+    sizer = _Sizer(captured, options, question)
+    failures = tuple(f"{gpu}: {why}" for gpu in question.gpus if (why := sizer.size(gpu)))
     if len(failures) == len(question.gpus):
         raise ShardwrightError("\n".join(failures))
-    return SizeAnswer(question, tuple(tried), tuple(failures))
+    if question.days:
+        sizer.try_even(SizeAnswer(question, tuple(sizer.tried), failures).best[0].cluster)
+    return SizeAnswer(question, tuple(sizer.tried), failures)
 
 
-def _size(
-    captured: Captured, options: Options, gpu: str, question: SizeQuestion
-) -> tuple[list[SizedCluster], str]:
-    """The clusters of one GPU type that were planned for, and if none will do, why."""
-    samples, needed = batch_rows(captured.graph) or 1, question.needed_tokens_per_s
-    clusters = _clusters(gpu, samples, options)
-    first = next(iter(clusters.values()))
-    serial = serial_step(captured.to_plan(first, options), first, options)
-    most_each = (_most_tokens(captured) or samples) / serial.time_s
-    room_bytes = _room_bytes(first, options)
-    counts = [count for count in clusters if count * room_bytes >= serial.state_bytes]
-    speeds, found = dict[int, float](), list[SizedCluster]()
-    error = f"the weights and optimizer state don't fit on {max(clusters):,} GPUs."
-    while count := next_count(counts, samples, speeds, needed, most_each):
-        cluster, speeds[count] = clusters[count], 0.0
-        say(f"Planning for {cluster.name}")
-        gc.collect(0)  # the last search's cycles
-        try:
-            search = api.search_of(captured, cluster, replace(options, cluster=cluster))
-            sized = SizedCluster.of(search(False, is_brief=True), question)
-        except ShardwrightError as refusal:
-            error = str(refusal)
-            say(f"  {error.splitlines()[0]}")
-            continue
-        if question.tokens and not sized.tokens_per_s:
-            raise ShardwrightError(_NO_TOKENS)
-        speeds[count] = sized.speed
-        found.append(sized)
-        say(f"  {outcome_text(sized)}")
-    if any(each.is_in_time for each in found):
-        return found, ""
-    if found:
-        return found, too_slow_text(found, question)
-    if counts and not speeds:
-        error = (
+class _Sizer:
+    def __init__(self, captured: Captured, options: Options, question: SizeQuestion) -> None:
+        self._captured, self._options, self._question = captured, options, question
+        self._samples = batch_rows(captured.graph) or 1
+        self.tried: list[SizedCluster] = []
+        self._refusal = ""  # of the last search that found no plan
+
+    def size(self, gpu: str) -> str:
+        """Searches for the smallest cluster of this GPU. Returns why there is none, or else ""."""
+        captured, options, samples = self._captured, self._options, self._samples
+        clusters, needed = _clusters(gpu, samples, options), self._question.needed_tokens_per_s
+        first = next(iter(clusters.values()))
+        serial = serial_step(captured.to_plan(first, options), first, options)
+        most_each = (_most_tokens(captured) or samples) / serial.time_s
+        counts = [n for n in clusters if n * _room_bytes(first, options) >= serial.state_bytes]
+        speeds: dict[int, float] = {}
+        while count := next_count(counts, samples, speeds, needed, most_each):
+            speeds[count] = self._speed(clusters[count])
+        if found := [each for each in self.tried if each.gpu == gpu]:
+            is_in_time = any(each.is_in_time for each in found)
+            return "" if is_in_time else too_slow_text(found, self._question)
+        if speeds:
+            return self._refusal
+        if not counts:
+            return (
+                f"the weights, gradients and optimizer state don't fit on {max(clusters):,} GPUs. "
+                "Allow more memory or more GPUs."
+            )
+        return (
             f"even with perfect scaling, that deadline takes {rate_text(needed / most_each)} "
             f"GPUs, and at most {max(counts):,} are tried. Raise --days, or lower --tokens."
         )
-    return found, error
+
+    def try_even(self, best: Cluster) -> None:
+        """Plans for the first even count from this one up, which may take fewer GPU-hours."""
+        clusters = _clusters(best.device.name, self._samples, self._options)
+        even = [x for n, x in clusters.items() if n >= best.devices and is_even(n, self._samples)]
+        if even and all(each.cluster.name != even[0].name for each in self.tried):
+            self._speed(even[0])
+
+    def _speed(self, cluster: Cluster) -> float:
+        """Of the plan that the search finds, or 0 if it finds none."""
+        say(f"Planning for {cluster.name}")
+        gc.collect(0)  # the last search's cycles
+        try:
+            search = api.search_of(self._captured, cluster, replace(self._options, cluster=cluster))
+            sized = SizedCluster.of(search(False, is_brief=True), self._question)
+        except ShardwrightError as refusal:
+            self._refusal = str(refusal)
+            say(f"  {self._refusal.splitlines()[0]}")
+            return 0.0
+        if self._question.tokens and not sized.tokens_per_s:
+            raise ShardwrightError(_NO_TOKENS)
+        self.tried.append(sized)
+        say(f"  {outcome_text(sized)}")
+        return sized.speed
 
 
 def _clusters(gpu: str, samples: int, options: Options) -> dict[int, Cluster]:

@@ -25,6 +25,10 @@ def gpu_counts(per_node: int, samples: int) -> list[int]:
     return sorted(n for n in counts if n <= MOST_GPUS)
 
 
+def is_even(count: int, samples: int) -> bool:
+    return count.bit_count() == 1 or samples % count == 0
+
+
 def next_count(
     counts: Sequence[int], samples: int, speeds: Speeds, needed: float, most_each: float
 ) -> int | None:
@@ -33,7 +37,7 @@ def next_count(
     One GPU reaches `most_each` at best. With `needed` 0, any plan that fits will do.
     """
     counts = [n for n in counts if n * most_each >= needed]
-    even = [n for n in counts if n.bit_count() == 1 or samples % n == 0] or counts
+    even = [n for n in counts if is_even(n, samples)] or counts
     each = max((speed / n for n, speed in speeds.items()), default=0.0) or _FIRST_GUESS * most_each
     enough = min((n for n, speed in speeds.items() if speed and speed >= needed), default=None)
     if enough is None:

@@ -53,7 +53,7 @@ def _page(answer: SizeAnswer) -> str:
     hues = {gpu: _HUES[at % len(_HUES)] for at, gpu in enumerate(question.gpus)}
     points = [
         ChartPoint(each, x_of(each) or 0.0, y_of(each) or 0.0, each in best, hues[each.gpu])
-        for each in (*answer.others, *best)
+        for each in (*best, *answer.others)  # so that no label hides a point
     ]
     ends = [each.days_range[1] for each in best if each.days_range]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)

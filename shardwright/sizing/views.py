@@ -60,7 +60,8 @@ def cluster_rows(answer: SizeAnswer, clusters: Sequence[SizedCluster]) -> list[R
     return [tuple(columns), *([cell(each) for cell in columns.values()] for each in clusters)]
 
 
-def notes(answer: SizeAnswer) -> Iterator[str]:
+def alerts(answer: SizeAnswer) -> Iterator[str]:
+    """What the rows don't show: GPU types with no cluster, and larger clusters that cost less."""
     yield from answer.failures
     for best in answer.best:
         others = [x for x in answer.others if x.gpu == best.gpu and x.is_in_time and x.gpu_hours]
@@ -70,6 +71,10 @@ def notes(answer: SizeAnswer) -> Iterator[str]:
                 f"{larger.cluster.name} is larger than {best.cluster.name}, and takes "
                 f"{percent(saving)} fewer GPU-hours."
             )
+
+
+def notes(answer: SizeAnswer) -> Iterator[str]:
+    yield from alerts(answer)
     if answer.question.tokens:
         yield (
             "Days count only training steps, with no checkpoints, evaluation or restarts. Nine "

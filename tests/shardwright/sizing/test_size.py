@@ -2,10 +2,12 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from costmodel.cluster_file import load_cluster
 from shardwright import api
 from shardwright.cli import main
 
@@ -108,3 +110,20 @@ def test_a_batch_too_small_for_the_deadline_is_named(run):
     status, out, err = run("size job.py:small --tokens 1B --days 0.5")
     assert (status, out) == (2, "") and "at this batch size" in err and "a larger batch" in err
     assert err.count("Planning for") <= 3
+
+
+def test_an_uneven_answer_is_set_beside_the_next_even_count(run, monkeypatch):
+    """The search is replaced by one plan, scaled: 24 GPUs lose a fifth, and 32 don't."""
+    search_of, plans = api.search_of, []
+
+    def scaled(captured, cluster, options):
+        plans[:] = plans or [search_of(captured, load_cluster("1xH100"), options)(False)]
+        time_s = plans[0].step_time_s / cluster.devices / (0.8 if cluster.devices == 24 else 1)
+        program = replace(plans[0].program, time_s=time_s)
+        return lambda *_, **__: replace(plans[0], cluster=cluster, program=program)
+
+    monkeypatch.setattr(api, "search_of", scaled)
+    (one,) = json.loads(run("size job.py:small --tokens 1B --json")[1])
+    _, out, err = run(f"size job.py:small --tokens 1B --days {one['days'] / 18} --json")
+    assert [row["cluster"] for row in json.loads(out)] == ["3x8xH100"]
+    assert "4x8xH100 is larger than 3x8xH100, and takes 20% fewer GPU-hours" in err

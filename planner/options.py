@@ -22,6 +22,7 @@ NONE, SELECTIVE, FULL = "none", "selective", "full"  # levels of activation chec
 FP32, BF16, FP8 = "fp32", "bf16", "fp8"
 ONE_F_ONE_B, INTERLEAVED = "1f1b", "interleaved"
 MOST_AXES = 3
+DEGREES = ("dp", "fsdp", "tp", "cp", "pp", "ep")  # the first five multiply to the device count
 # The options that take one of a few values, or None.
 _CHOICES: dict[str, tuple[object, ...]] = {
     "precision": (BF16, FP32, FP8),
@@ -33,6 +34,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 }
 
 Splits = tuple[Shape, ...]  # for each tensor, the number of slices along each dimension
+Degrees = dict[str, int]  # by the names in DEGREES
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Options:
     reduce_dtype: str | None = None
     schedule: str | None = None
     offload: bool | None = None
+    parallelism: Mapping[str, int] | str | None = None
 
     def __post_init__(self) -> None:
         words = self.mode.split("+") if isinstance(self.mode, str) else [""]
@@ -115,7 +118,36 @@ class Options:
                 f"mode {self.mode} names {len(self.style)} mesh axes, and mesh {shape} has "
                 f"{len(shape)}. Give one word for each axis, joined by +."
             )
+        if self.degrees and self.mode != AUTO:
+            raise ShardwrightError(
+                f"{self.fixed_text} and mode {self.mode} both choose the kinds of parallelism. "
+                "Leave one out."
+            )
+        if self.stages not in (None, self.degrees.get("pp", self.stages)):
+            raise ShardwrightError(
+                f"{self.fixed_text} and stages {self.stages} differ on the number of pipeline "
+                "stages. Leave one out."
+            )
         _ = self.memory_bytes, self.parsed_pins, self.parsed_input_splits
+
+    @property
+    def degrees(self) -> Degrees:
+        """Those that `parallelism` fixes."""
+        return {} if self.parallelism is None else _degrees(self.parallelism)
+
+    @property
+    def by_degrees(self) -> bool:
+        """Whether each mesh axis does one of the kinds of parallelism in DEGREES."""
+        return bool(self.degrees)
+
+    @property
+    def is_auto(self) -> bool:
+        """Whether every op may take any strategy."""
+        return self.mode == AUTO and not self.by_degrees
+
+    @property
+    def fixed_text(self) -> str:
+        return f"parallelism {degrees_text(self.degrees)}"
 
     @property
     def style(self) -> tuple[str, ...]:
@@ -170,6 +202,8 @@ class Options:
                 f"the {devices} devices of {cluster.name} don't divide into {self.stages} stages. "
                 f"They divide into {', '.join(map(str, counts))}."
             )
+        if self.by_degrees:
+            return self._stages_by_degrees(cluster, counts)
         if self.stages:
             counts = [int(self.stages)]
         elif needs_stages:
@@ -190,6 +224,29 @@ class Options:
             )
         return [devices // size] if shape else counts
 
+    def _stages_by_degrees(self, cluster: Cluster, counts: list[int]) -> list[int]:
+        fixed = self.degrees | ({"pp": int(self.stages)} if self.stages else {})
+        ep, devices = fixed.pop("ep", 1), cluster.devices
+        product, is_complete = math.prod(fixed.values()), len(fixed) == len(DEGREES) - 1
+        if devices % product or (is_complete and product != devices):
+            raise ShardwrightError(
+                f"parallelism {degrees_text(fixed)} multiplies to {product}, which "
+                f"{'is not' if is_complete else 'does not divide'} the {devices} devices of "
+                f"{cluster.name}. Change a degree, so that dp × fsdp × tp × cp × pp is {devices}."
+            )
+        if "pp" in fixed or len(fixed) == len(DEGREES) - 2:
+            counts = [fixed.get("pp", devices // product)]
+        elif self.mesh_shape or self.pins or self.input_splits is not None:
+            counts = [1]
+        else:
+            counts = [count for count in counts if devices // product % count == 0]
+        if found := [count for count in counts if devices // count % ep == 0]:
+            return found
+        raise ShardwrightError(
+            f"ep={ep} doesn't divide the {devices // counts[0]} devices of a stage. Expert "
+            "parallelism lies across dp, fsdp, tp and cp, so it must divide their product."
+        )
+
 
 def read_options(given: Mapping[str, Any]) -> Options:
     known = [field.name for field in fields(Options)]
@@ -198,6 +255,25 @@ def read_options(given: Mapping[str, Any]) -> Options:
         advice = f"Did you mean {nearest[0]}?" if nearest else f"There are: {', '.join(known)}."
         raise ShardwrightError(f"unknown option '{name}'. {advice}")
     return Options(**given)
+
+
+def degrees_text(degrees: Degrees) -> str:
+    return ",".join(f"{name}={degrees[name]}" for name in DEGREES if name in degrees)
+
+
+def _degrees(given: Any) -> Degrees:
+    pairs: list[tuple[Any, Any]] = list(given.items()) if isinstance(given, Mapping) else [("", 0)]
+    if isinstance(given, str):
+        parts = (each.partition("=") for each in given.split(","))
+        pairs = [(name.strip(), int(n) if n.strip().isdecimal() else 0) for name, _, n in parts]
+    is_valid = all(name in DEGREES and _is_integer(n) and n > 0 for name, n in pairs)
+    if not is_valid or len(dict(pairs)) < len(pairs):
+        example = "fsdp=4,tp=2" if isinstance(given, str) else "{'fsdp': 4, 'tp': 2}"
+        raise ShardwrightError(
+            f"parallelism is {given!r}. Give any of {', '.join(DEGREES)} once, each with a whole "
+            f"number above 0, such as {example}."
+        )
+    return {name: int(n) for name, n in pairs}
 
 
 def parse_pin(key: str, value: Any) -> Pin:

@@ -59,7 +59,7 @@ def plan(model: Model, batch: Any, *, loss_fn: LossFunction | None = None, **opt
     It needs no GPU, and no memory for weights if `model` is a function that builds the model, or
     is on the meta device. The options are `cluster`, `mode`, `pins`, `input_splits`, `alltoall`,
     `optimizer`, `memory`, `mesh`, `time_limit`, `seed`, `precision`, `stages`, `micro_batches`,
-    `recompute`, `schedule`, `offload`, `reduce_dtype`, `compile` and `outputs`.
+    `recompute`, `schedule`, `offload`, `reduce_dtype`, `compile`, `outputs` and `parallelism`.
     Ctrl-C during the search returns the best plan so far.
     """
     return find_plan(model, batch, loss_fn, options, interruptible=True)

@@ -122,7 +122,7 @@ def nothing_fits(
     if plan.fits:
         return f"no plan fits on {cluster.name}.{short_host}\nUse {_MORE_HOST}; or more nodes."
     memory, larger = program.holding(held_bytes).memory, None
-    if options.mode == AUTO:
+    if options.is_auto:
         larger = _smallest_cluster(workload, cluster, limit_bytes, deadline)
     works = "the smallest such cluster that works" + " without CPU offload" * bool(host_bytes)
     fixes = [f"{larger.name}, {works}" if larger else "more devices"]
@@ -131,7 +131,7 @@ def nothing_fits(
     elif options.offload is False and cluster.device.kind != "cpu":
         fixes.append("CPU offload (offload=True)")
     is_fixed = options.mesh or options.pins or options.micro_batches or options.recompute
-    if options.mode != AUTO or is_fixed:
+    if not options.is_auto or is_fixed:
         fixes.append("mode auto with nothing fixed")
     if options.memory:
         fixes.append("a higher memory cap")
@@ -218,6 +218,7 @@ def pins_impossible(demands: Demands, blocked: Op | None, options: Options) -> s
     names = list(dict.fromkeys(demand.what for op in pinned for demand in demands[op]))
     where = f"on mesh {options.mesh_shape}" if options.mesh else "on any mesh"
     where += "" if options.mode == AUTO else f" of mode {options.mode}"
+    where += f" of {options.fixed_text}" if options.by_degrees else ""
     where += f" with {options.micro_batches} micro-batches" if options.micro_batches else ""
     op = f": {blocked} has no such strategy there" if blocked else ""
     return (

@@ -5,6 +5,7 @@ to and from them, under the memory options that the plan has for reshards of tha
 """
 
 import functools
+import itertools
 import linecache
 import math
 import operator
@@ -21,6 +22,7 @@ from costmodel.redistribution import LOCAL_KINDS, Reshard
 from costmodel.routes import Routes
 from planner.graph.dag import Op, Use, Value
 from planner.graph.edges import Edge, carried, operands
+from planner.options import MOST_AXES
 from planner.plan.program import ACCUMULATED, KEPT, RESHARD_AFTER_FORWARD, Program
 from planner.plan.rationale import Candidate, Choice, Obstacle, Rationale
 from planner.rules import factors_of
@@ -170,7 +172,9 @@ def _ranked(
     """The chosen strategy, then the fastest one for each other way to slice the tensors."""
     values, sides = (*op.inputs, *op.outputs), {at: x for at, x in enumerate(boundaries) if x}
     # A pin can't ask that an operand stay a partial sum, so such strategies aren't offered.
-    found = [x for x in analysis.candidates(op, mesh, {}) if not any(o.partial for o in x.options)]
+    found = [
+        x for x in _rivals(analysis, mesh, op, chosen) if not any(o.partial for o in x.options)
+    ]
     routes: dict[int, Routes] = {}
 
     def own_s(item: Strategy) -> float:
@@ -237,6 +241,16 @@ def _ranked(
             break
         best.setdefault(sliced(item), item)
     return [candidate(item) for item in best.values()]
+
+
+def _rivals(analysis: GraphAnalysis, mesh: Mesh, op: Op, chosen: Strategy) -> Sequence[Strategy]:
+    """All strategies; or on a mesh of many axes, those that differ from `chosen` along one."""
+    if len(mesh.shape) <= MOST_AXES:
+        return analysis.candidates(op, mesh, {})
+    every = ((axis, option) for axis in mesh.axes for option in analysis.subdims.options[op])
+    changed = ((*chosen.options[:at], x, *chosen.options[at + 1 :]) for at, x in every)
+    found = (analysis.candidates(op, mesh, {}, [[x] for x in each]) for each in changed)
+    return list(dict.fromkeys(itertools.chain(*found)))
 
 
 def _layouts(item: Strategy) -> tuple[Layout, ...]:

@@ -22,6 +22,7 @@ from planner.rewrites.offload import pinned_to_host
 from planner.rules import has_rule
 from planner.search import advice
 from planner.search.alternatives import rationale
+from planner.search.degrees import check_degrees
 from planner.search.search import search
 from planner.search.workload import SearchWorkload, SerialStep
 from planner.sharding.pins import with_pinned_results
@@ -89,7 +90,7 @@ def make_plan(
     warnings += [advice.eager_parts(graph, program, eager_causes)] if eager_causes else []
     pipeline = Pipeline(cluster, program.stage_count)
     reasons = Rationale() if is_brief else rationale(analysis, program, pipeline.stage_cluster)
-    return PlanData(
+    plan = PlanData(
         cluster=cluster,
         mode=options.mode,
         optimizer=options.optimizer,
@@ -113,6 +114,8 @@ def make_plan(
         outputs=outputs,
         compiled=options.compiles(cluster),
     )
+    check_degrees(plan, options)
+    return plan
 
 
 def serial_step(graph: Graph, cluster: Cluster, options: Options) -> SerialStep:

@@ -24,6 +24,7 @@ from planner.rewrites.offload import offloaded
 from planner.search import advice, offloading
 from planner.search.branch_and_bound import NOTICEABLE, Explored, branch_and_bound
 from planner.search.candidates import CandidatePlan, Rank, SimulatedPlan, simulate
+from planner.search.degrees import DegreeSpace
 from planner.search.random_plans import random_plan
 from planner.search.spaces import BaselineSpace, FullSpace, Space
 from planner.search.workload import SearchWorkload, UnlikeTwins
@@ -176,10 +177,7 @@ def best_plan(request: SearchRequest) -> SearchResult:
     workload, simulated = request.workload(request.demands), Simulated()
     report = advice.ProgressLog(workload.serial(cluster).time_s / cluster.devices).report
     baselines: dict[Words, CandidatePlan] = {}
-    if (
-        options.mode == AUTO
-        and workload.serial(cluster).state_bytes <= limit_bytes * cluster.devices
-    ):
+    if options.is_auto and workload.serial(cluster).state_bytes <= limit_bytes * cluster.devices:
         baselines = _search_baselines(request, workload, report)
 
     if options.mode == RANDOM:
@@ -199,7 +197,7 @@ def best_plan(request: SearchRequest) -> SearchResult:
             space, cluster, explored.best, request.deadline
         )
 
-    if options.mode != AUTO and plan.fits:
+    if not options.is_auto and plan.fits:
         baselines = _search_baselines(request, workload, report)
         is_cut_short |= request.deadline.expired()
     figures = (_figures(*each, simulated, request.is_small) for each in baselines.items())
@@ -234,6 +232,8 @@ def _fastest(simulated: Simulated) -> SimulatedPlan:
 
 def _space(request: SearchRequest, workload: SearchWorkload, guides: list[CandidatePlan]) -> Space:
     options, cluster = request.options, request.cluster
+    if options.by_degrees:
+        return DegreeSpace(workload, cluster, request.stages)
     if options.mode == AUTO:
         return FullSpace(workload, cluster, options.mesh_shape, request.stages, guides)
     space = BaselineSpace(workload, cluster, options.style, options.mesh_shape, request.stages)
@@ -248,7 +248,7 @@ def _search_baselines(
 ) -> dict[Words, CandidatePlan]:
     """Each baseline's best, without pins. After the deadline it goes on only to find any plan."""
     cluster, found = request.cluster, dict[Words, CandidatePlan]()
-    needs_plan = request.options.mode == AUTO and not request.demands
+    needs_plan = request.options.is_auto and not request.demands
     # The likeliest to fit and be fast go first, for a search that is stopped early.
     for words in sorted(request.baselines, key=lambda x: (x[0] != FSDP, x[0] == TENSOR)):
         if request.deadline.expired() and not needs_plan:
@@ -269,7 +269,7 @@ def _is_in_space(baseline: CandidatePlan, request: SearchRequest) -> bool:
     """Whether the options allow this baseline as the plan."""
     options, problem = request.options, baseline.problem
     is_on_mesh = options.mesh_shape in (None, problem.mesh.shape)
-    is_free = options.mode == AUTO and not request.demands
+    is_free = options.is_auto and not request.demands
     return is_free and is_on_mesh and problem.pipeline.stages in request.stages
 
 

@@ -1,6 +1,7 @@
 """The baselines (DDP, FSDP, tensor and expert parallel), as restrictions of the search space."""
 
 import math
+from typing import NamedTuple
 
 from costmodel.layout import Shape
 from planner.graph.dag import Graph, Op
@@ -14,6 +15,17 @@ from planner.sharding.subdimensions import Subdimensions, batch_rows
 _DENSE = ((DATA,), (FSDP,), (TENSOR,), (DATA, FSDP), (DATA, TENSOR), (FSDP, TENSOR))
 BASELINES = (*_DENSE, (EXPERT,), (FSDP, EXPERT))  # a model without experts has no mesh for these
 PIPELINED = (PIPELINE, DATA, TENSOR)
+# Two more words, which only fixed degrees use.
+CONTEXT = "context"
+QUERY_TENSOR = "query tensor"  # tensor parallelism beyond the number of KV heads
+
+
+class MeshAxis(NamedTuple):
+    """It does `word`. If it `splits_experts`, then that holds only outside the experts."""
+
+    word: str
+    size: int
+    splits_experts: bool = False
 
 
 def divides_batch(graph: Graph, micro_batches: int, baseline: tuple[str, ...], mesh: Shape) -> bool:
@@ -29,39 +41,66 @@ def divides_experts(graph: Graph, baseline: tuple[str, ...], mesh: Shape) -> boo
 
 
 def baseline_options(subdims: Subdimensions, op: Op, word: str, size: int) -> tuple[Option, ...]:
-    """The options left to an op on a mesh axis of `size` devices that does `word`.
+    """The options left to an op on a mesh axis of `size` devices that does `word`."""
+    if word == EXPERT:  # what has no experts is as under FSDP
+        return axis_options(subdims, op, MeshAxis(FSDP, size, True))
+    return _preferred(subdims, op, word, _possible(subdims, op, size))
 
-    `data` and `fsdp` split the batch, with parameters replicated or sharded. `tensor` splits heads,
-    or else a matmul's weight. An op that can do none of that is replicated.
-    """
+
+def axis_options(subdims: Subdimensions, op: Op, axis: MeshAxis) -> tuple[Option, ...]:
+    """As `baseline_options`, but only an axis that `splits_experts` ever does."""
+    graph, possible = subdims.graph, _possible(subdims, op, axis.size)
+    split = [option for option in possible if option in subdims.experts[op]]
+    is_weight = bool(op.outputs) and op.output in graph.weights
+    if not (split and axis.splits_experts):
+        others = [option for option in possible if is_weight or option not in split]
+        return _preferred(subdims, op, axis.word, others)
+    tokens = (subdims.batch if axis.word in (DATA, FSDP) else subdims.sequence)[op]
+    rows = [option for option in possible if option in tokens and not is_weight]
+    if op in expert_splits(graph):
+        routed = routed_options(factors_of(op), rows)
+        return (*split, *(o for o in routed if strategy(factors_of(op), (o,), (axis.size,))))
+    return (*split, *rows)
+
+
+def _possible(subdims: Subdimensions, op: Op, size: int) -> list[Option]:
     plain = [option for option in subdims.options[op] if not option.routed]
-    possible = [option for option in plain if strategy(factors_of(op), (option,), (size,))]
+    return [option for option in plain if strategy(factors_of(op), (option,), (size,))]
+
+
+def _preferred(
+    subdims: Subdimensions, op: Op, word: str, possible: list[Option]
+) -> tuple[Option, ...]:
+    """`data` and `fsdp` split the batch, with parameters replicated or sharded. `tensor` splits
+    heads, or else a matmul's weight. `context` shards parameters, and splits the sequence, or in
+    attention the heads. An op that can do none of that is replicated.
+    """
     batch = [option for option in possible if option in subdims.batch[op]]
     unsplit = [option for option in possible if not option.factor]
     graph = subdims.graph
     stays = any(graph.has_sparse_gradient(graph.producer[x]) for x in (*op.inputs, *op.outputs))
-    if word == EXPERT:  # what has no experts is as under FSDP
-        rows = [] if op.outputs and op.output in graph.weights else batch
-        split = [option for option in possible if option in subdims.experts[op]]
-        if split and op in expert_splits(graph):
-            routed = routed_options(factors_of(op), rows)
-            return (*split, *(o for o in routed if strategy(factors_of(op), (o,), (size,))))
-        return (*split, *rows) if split else baseline_options(subdims, op, FSDP, size)
+    is_heavy = bool(factors_of(op).flops)
     preferences: list[list[Option]]
     if op.on_host:  # its weights can't move, so no baseline says how to use them
         preferences = [possible]
-    elif stays and word == FSDP:  # a sparse embedding is used where it is stored
+    elif stays and word in (FSDP, CONTEXT):  # a sparse embedding is used where it is stored
         preferences = [[option for option in possible if option.factor and option not in batch]]
     elif op.kind == PARAMETER or (op.outputs and graph.is_narrowed_weight(op.output) and not batch):
         sharded = [option for option in possible if option.factor]
-        preferences = [{DATA: unsplit, FSDP: sharded, TENSOR: possible}[word]]
-    elif word != TENSOR:
+        preferences = [{DATA: unsplit, FSDP: sharded, CONTEXT: sharded}.get(word, possible)]
+    elif word == CONTEXT:
+        found = [option for option in possible if option in subdims.sequence[op]]
+        if graph.weights.isdisjoint(op.inputs + op.outputs):  # Ulysses
+            heads = subdims.heads[op] | subdims.query_heads[op]
+            found += [option for option in possible if option in heads]
+        preferences = [found + unsplit * (not is_heavy), unsplit]
+    elif word in (DATA, FSDP):
         preferences = [batch + unsplit if op.kind == INPUT else batch, unsplit]
     else:
         others = [option for option in possible if option not in batch]
-        is_heavy = bool(factors_of(op).flops)
+        heads = (subdims.heads if word == TENSOR else subdims.query_heads)[op]
         preferences = [
-            [option for option in others if option in subdims.heads[op]],
+            [option for option in others if option in heads],
             [option for option in others if is_heavy and subdims.splits_weight(op, option)],
             others,
         ]

@@ -58,6 +58,12 @@ SEARCH = (
         "searched), tensor (tensor parallel) or expert (expert parallel). The prefix pipeline+ "
         "adds stages. random is for testing.",
     ),
+    flag(
+        "--parallelism KEY=N,KEY=N",
+        str,
+        "Degrees to keep, as in fsdp=4,tp=2: dp (replicas), fsdp, tp, cp, pp and ep. The search "
+        "fills in the rest.",
+    ),
     flag("--mesh AxB", str, "Device mesh of one stage, such as 8x4. Default: searched."),
     flag("--stages N", int, "Pipeline parallel stages. Default: searched.", min=1),
     flag("--micro-batches N", int, "Gradient accumulation steps. Default: searched.", min=1),

@@ -52,7 +52,7 @@ _OBJECTS: dict[type, str] = {
     program.VirtualStage: "times before after send_s return_s",
     program.PlannedBucket: "parameters all_reduce overlapped",
     program.Sent: "op output bytes returns_gradient",
-    rationale.Rationale: "choices obstacles code",
+    rationale.Rationale: "choices obstacles code holders",
     rationale.Choice: "ops chosen runner_ups inputs_decide is_inserted",
     rationale.Candidate: "splits inputs outputs own_s redistribution_s collectives memory_bytes",
     rationale.Obstacle: "split size parts ops",

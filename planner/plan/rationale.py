@@ -1,4 +1,4 @@
-"""Why a plan is as it is: each op's runner-up strategies, and sizes that blocked a split.
+"""Why a plan is as it is: runner-up strategies, sizes that blocked a split, and who holds the peak.
 
 Only `explain` and the report read this. Ops are given by their positions in `Program.ops`.
 """
@@ -6,6 +6,7 @@ Only `explain` and the report read this. Ops are given by their positions in `Pr
 from dataclasses import dataclass
 
 from costmodel.layout import Layout
+from costmodel.memory import Memory
 
 
 @dataclass(frozen=True)
@@ -51,3 +52,4 @@ class Rationale:
     choices: tuple[Choice, ...] = ()
     obstacles: tuple[Obstacle, ...] = ()
     code: tuple[tuple[str, str], ...] = ()  # an op's `source`, and the text of that line
+    holders: tuple[tuple[int, Memory], ...] = ()  # each op's tensors at the fullest device's peak

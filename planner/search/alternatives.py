@@ -18,6 +18,7 @@ from costmodel.cluster import Cluster
 from costmodel.collectives import ALL_GATHER
 from costmodel.layout import Layout, slices
 from costmodel.mesh import Mesh
+from costmodel.pipeline import Pipeline
 from costmodel.redistribution import LOCAL_KINDS, Reshard
 from costmodel.routes import Routes
 from planner.graph.dag import Op, Use, Value
@@ -31,6 +32,7 @@ from planner.sharding.pricing import price
 from planner.sharding.saved_tensors import EdgeTraits, SavedTensors
 from planner.sharding.strategies import Strategy, strategy
 from planner.step.adapt import as_stored
+from planner.step.peak_holders import peak_holders
 from planner.step.recompute import Recomputation
 
 MOST_RUNNER_UPS = 5
@@ -129,12 +131,16 @@ def _gathers(reshards: Sequence[Reshard]) -> bool:
 
 
 def rationale(analysis: GraphAnalysis, program: Program, cluster: Cluster) -> Rationale:
-    mesh = Mesh(cluster, program.mesh)
+    pipeline = Pipeline(cluster, program.stage_count, program.virtual_stages)
+    mesh = Mesh(pipeline.stage_cluster, program.mesh)
+    assignment = as_stored(analysis.graph, program, mesh)
+    assert assignment is not None
     sources = dict.fromkeys(op.source for op in program.ops if op.source)
     return Rationale(
-        tuple(_choices(analysis, program, mesh)),
+        tuple(_choices(analysis, program, assignment)),
         tuple(_obstacles(analysis, program, mesh)),
         tuple((source, text) for source in sources if (text := _code(source))),
+        peak_holders(analysis, program, assignment, pipeline),
     )
 
 
@@ -143,10 +149,9 @@ def _code(source: str) -> str:
     return linecache.getline(file, int(line)).strip()[:_LONGEST_CODE] if line.isdecimal() else ""
 
 
-def _choices(analysis: GraphAnalysis, program: Program, mesh: Mesh) -> Iterator[Choice]:
+def _choices(analysis: GraphAnalysis, program: Program, assignment: Assignment) -> Iterator[Choice]:
     """One for each set of ops that have the same costs and the same boundaries."""
-    ops, assignment = analysis.graph.ops, as_stored(analysis.graph, program, mesh)
-    assert assignment is not None
+    ops, mesh = analysis.graph.ops, assignment.mesh
     boundaries, alike = _Boundaries(analysis, assignment), defaultdict[Hashable, list[int]](list)
     recomputation = boundaries.recomputation
     for index, (op, planned) in enumerate(zip(ops, program.ops, strict=True)):

@@ -8,7 +8,6 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 
 from costmodel.cluster import Cluster
-from costmodel.pipeline import Pipeline
 from planner import collector
 from planner.graph.blocks import repeated_blocks
 from planner.graph.dag import Graph
@@ -88,8 +87,7 @@ def make_plan(
     warnings = list(advice.warnings(analysis, cluster, program, limit_bytes))
     warnings += [_CUT_SHORT] * found.is_cut_short
     warnings += [advice.eager_parts(graph, program, eager_causes)] if eager_causes else []
-    pipeline = Pipeline(cluster, program.stage_count)
-    reasons = Rationale() if is_brief else rationale(analysis, program, pipeline.stage_cluster)
+    reasons = Rationale() if is_brief else rationale(analysis, program, cluster)
     plan = PlanData(
         cluster=cluster,
         mode=options.mode,

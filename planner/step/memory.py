@@ -55,11 +55,12 @@ class Growth(NamedTuple):
 
 def peaks(analysis: GraphAnalysis, step: ir.Step, copies: Mapping[Op, int] | None = None) -> Peaks:
     """In an abridged graph, one block stands for a loop over several: its ops have `copies`."""
-    return _Simulation(analysis, step, copies or {}).peaks()
+    found = MemorySimulation(analysis, step, copies or {}).peaks()
+    return dict(zip(found, map(functools.cache(with_allowance), found.values()), strict=True))
 
 
 def growth(analysis: GraphAnalysis, step: ir.Step) -> dict[Op, Growth]:
-    simulation = _Simulation(analysis, step, {})
+    simulation = MemorySimulation(analysis, step, {})
     tracker, changes = simulation.tracker, list[dict[Op, int]]()
     fullest: dict[Op, int] = {}
     total = 0
@@ -95,12 +96,16 @@ def _fused_footprint(key: CostKey, strategy: Strategy, mesh: Shape, is_stored: b
     return Footprint((size,), size, *saved, 0, sum(gradients.values()), gradients)
 
 
-class _Simulation:
+class MemorySimulation:
+    """Of one micro-batch in one virtual stage."""
+
+    tracker_type = MemoryTracker
+
     def __init__(self, analysis: GraphAnalysis, step: ir.Step, copies: Mapping[Op, int]) -> None:
         self._analysis, self._step, self._copies = analysis, step, copies
         self._graph, self._assignment = step.stage.graph, step.stage.assignment
-        self.tracker = MemoryTracker()
-        self._block = functools.partial(Block, self.tracker)
+        self.tracker = self.tracker_type()
+        self._block = self.tracker.allocator()
         # A compiled region's caller holds all that it passes in, until the region returns.
         self._regions, self._passed = regions(step.stage, step.forward), list[Any]()
         self._footprints, self._bytes = self._all_footprints(), functools.cache(self._edge_bytes)
@@ -129,9 +134,9 @@ class _Simulation:
         stored = {op: self._price(op) for op in graph.ops if op.kind in _STORED}
         copies = {op: self._copies.get(op, 1) for op in stored}
         for op, memory in stored.items():
-            tracker.add(PARAMETERS, copies[op] * memory.parameter_bytes)
-            tracker.add(OPTIMIZER, copies[op] * memory.optimizer_bytes)
-            tracker.add(ACTIVATIONS, memory.activation_bytes)
+            self._store(op, PARAMETERS, copies[op] * memory.parameter_bytes)
+            self._store(op, OPTIMIZER, copies[op] * memory.optimizer_bytes)
+            self._store(op, ACTIVATIONS, memory.activation_bytes)
         if graph.micro_batches > 1:  # the second is like all later ones
             self._pass(step.forward), self._pass(step.backward)
         last_bucket_bytes, found = self._pack_buckets(), self._both_passes()
@@ -141,28 +146,30 @@ class _Simulation:
             count = self._copies.get(self._lasting.pop(what)[0], 1)
             tracker.repeat_since(before, count - 1)
         for op, memory in stored.items():
-            tracker.add(
-                GRADIENTS, copies[op] * (memory.gradient_bytes - self._collected.get(op, 0))
-            )
+            missing_bytes = memory.gradient_bytes - self._collected.get(op, 0)
+            self._store(op, GRADIENTS, copies[op] * missing_bytes)
         tracker.briefly(last_bucket_bytes)
         found[program.GRADIENTS, ""] = tracker.fullest()
-        found[BEFORE_OPTIMIZER] = tuple(tracker.parts)
+        found[BEFORE_OPTIMIZER] = tracker.now()
         here = [op for op in stored if not op.uploaded_as]
         sizes = [stored[op].gradient_bytes for op in here for _ in range(copies[op])]
         optimizer = OPTIMIZERS[self._analysis.optimizer]
         tracker.briefly(optimizer.temporary_bytes(self._assignment.mesh.cluster.device, sizes))
         found[program.OPTIMIZER, ""] = tracker.fullest()
-        return dict(zip(found, map(functools.cache(with_allowance), found.values()), strict=True))
+        return found
 
     def run(self, instructions: Iterable[ir.Instruction]) -> None:
         for each in instructions:
             self._handlers[type(each)](each)
 
+    def _store(self, op: Op, kind: int, size: int) -> None:
+        self.tracker.add(kind, size)
+
     def _both_passes(self) -> Peaks:
         """Of one micro-batch. In a pipeline, `stage_memory` adds the others that are in flight."""
-        step, before = self._step, tuple(self.tracker.parts)
+        step, before = self._step, self.tracker.now()
         found = {(program.FORWARD, op.name): x for op, x in self._pass(step.forward).items()}
-        found[program.FORWARD, ""], found[program.BACKWARD, ""] = before, tuple(self.tracker.parts)
+        found[program.FORWARD, ""], found[program.BACKWARD, ""] = before, self.tracker.now()
         found |= {(program.BACKWARD, op.name): x for op, x in self._pass(step.backward).items()}
         return found
 
@@ -290,7 +297,7 @@ class _Simulation:
                 is_halved = what.sums_in_half and what in self._packed  # in its bucket
                 is_halved &= self._graph.micro_batches == 1
                 self._collected[what] = self._price(what).gradient_bytes // (1 + is_halved)
-                self.tracker.add(GRADIENTS, self._collected[what])
+                self._store(what, GRADIENTS, self._collected[what])
             self.tracker.briefly(self._packed.get(what, 0))
             self._gradients.pop(what.output, None)
         elif what not in self._lasting and not self._gradients.keys().isdisjoint(what.outputs):
@@ -373,7 +380,7 @@ class _Simulation:
         for tensor in each.tensors:
             self._gradients.pop(tensor, None)
 
-    def _message_bytes(self, each: ir.Send | ir.Receive) -> list[int]:
+    def _message_bytes(self, each: ir.Send | ir.Receive) -> Iterable[int]:
         return [self._step.stage.local_bytes(*op.inputs, *op.outputs) for op in each.ops]
 
     def _packing_bytes(self, transfer: ir.Transfer) -> int:

@@ -1,25 +1,33 @@
 """The memory simulation's allocator: one device's bytes by kind, and their peak."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from costmodel.memory import ALLOWANCE
 from planner.plan.timeline import Parts
 
 # Positions among a Memory's parts.
-PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, GATHERED, TEMPORARIES = range(6)
+KINDS = 6
+PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, GATHERED, TEMPORARIES = range(KINDS)
 
 
 class MemoryTracker:
     def __init__(self) -> None:
-        self.parts, self.total = [0] * 6, 0
+        self.parts, self.total = [0] * KINDS, 0
         self._fullest, self._most = tuple(self.parts), 0
+
+    def allocator(self) -> Callable[[int, int], "Block"]:
+        return functools.partial(Block, self)
+
+    def now(self) -> Parts:
+        return tuple(self.parts)
 
     def add(self, kind: int, size: int) -> None:
         self.parts[kind] += size
         self.total += size
         if self.total > self._most:
-            self._fullest, self._most = tuple(self.parts), self.total
+            self._fullest, self._most = self.now(), self.total
 
     def briefly(self, size: int) -> None:
         """Counts a temporary that is freed at once."""
@@ -32,13 +40,13 @@ class MemoryTracker:
         added = tuple(more * (now - then) for now, then in zip(self.parts, before, strict=True))
         self.parts = [now + size for now, size in zip(self.parts, added, strict=True)]
         self.total = sum(self.parts)
-        self._fullest, self._most = tuple(self.parts), self.total
+        self._fullest, self._most = self.now(), self.total
         return added
 
     def fullest(self) -> Parts:
         """The bytes of each kind at the peak since the last call."""
         fullest = self._fullest
-        self._fullest, self._most = tuple(self.parts), self.total
+        self._fullest, self._most = self.now(), self.total
         return fullest
 
 

@@ -4,7 +4,7 @@
 to each kind of pass the most that the stage ever holds beside it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from planner.sharding.analysis import GraphAnalysis
 from planner.sharding.pricing import price
 from planner.step.instructions import Receive, Send, Step
 from planner.step.memory import BEFORE_OPTIMIZER, Peaks, peaks
-from planner.step.memory_tracker import GATHERED, GRADIENTS, TEMPORARIES
+from planner.step.memory_tracker import GATHERED, GRADIENTS, KINDS, TEMPORARIES
 
 _Turn = tuple[bool, int]  # whether it is a backward, and in which virtual stage
 
@@ -29,11 +29,22 @@ def stage_peaks(
     alone = [peaks(analysis, step, copies) for step in steps]
     if steps[0].stage.pipeline.stages == 1:
         return alone[0]
+    repeated = sum((memory for _, memory in counted_again(analysis, steps)), Memory())
+    return combined(analysis, steps, alone, np.array(repeated.parts))
+
+
+def combined(
+    analysis: GraphAnalysis, steps: Sequence[Step], alone: Sequence[Peaks], repeated: np.ndarray
+) -> Peaks:
+    """A stage's peaks, from those of each virtual stage `alone`.
+
+    The parts may be those of several owners, end to end. The first one gets the messages.
+    """
 
     def parts(key: tuple[str, str]) -> np.ndarray:
         return np.array([each[key] for each in alone])
 
-    idle, repeated = parts((program.FORWARD, "")), _counted_again(analysis, steps)
+    idle, in_gradients = parts((program.FORWARD, "")), _of_kind(repeated, GRADIENTS)
     kept = parts((program.BACKWARD, "")) - idle
     found: Peaks = {}
 
@@ -41,20 +52,30 @@ def stage_peaks(
         found[key] = max(found.get(key, ()), tuple(sizes.tolist()), key=sum)
 
     for (is_backward, virtual), others in _beside_passes(steps, idle, kept).items():
-        others = others - repeated * (np.arange(len(others)) != GRADIENTS)
+        others = others - repeated + in_gradients
         for key, own in alone[virtual].items():
             if key[0] == (program.BACKWARD if is_backward else program.FORWARD):
                 note(key, others + own)
     ends = parts(BEFORE_OPTIMIZER)
     sums, updates = (parts((x, "")) - ends for x in (program.GRADIENTS, program.OPTIMIZER))
-    state = ends.sum(axis=0) - repeated
-    state[GRADIENTS] += repeated[GRADIENTS]  # until each virtual stage's terms are added up
-    note((program.GRADIENTS, ""), state + sums.max(axis=0))
+    state = ends.sum(axis=0) - repeated + in_gradients  # until the virtual stages' are added up
+    note((program.GRADIENTS, ""), state + _most(sums))
     kind = steps[0].stage.pipeline.cluster.device.kind
     at_once = OPTIMIZERS[analysis.optimizer].temporaries_of_all(kind)
-    temporaries = updates.sum(axis=0) if at_once else updates.max(axis=0)
+    temporaries = updates.sum(axis=0) if at_once else _most(updates)
     note((program.OPTIMIZER, ""), ends.sum(axis=0) - repeated + temporaries)
     return found
+
+
+def _of_kind(parts: np.ndarray, kind: int) -> np.ndarray:
+    return np.where(np.arange(len(parts)) % KINDS == kind, parts, 0)
+
+
+def _most(rows: np.ndarray) -> np.ndarray:
+    """Each kind from the row that has the most of it."""
+    columns = np.arange(rows.shape[1])
+    fullest = rows.reshape(len(rows), -1, KINDS).sum(axis=1).argmax(axis=0)
+    return np.asarray(rows[fullest[columns % KINDS], columns])
 
 
 def _beside_passes(
@@ -64,12 +85,8 @@ def _beside_passes(
     stage, (sent, received) = steps[0].stage, (_message_bytes(steps, x) for x in (Send, Receive))
     own = ticks(stage.pipeline.stages, stage.graph.micro_batches, len(steps))[stage.number]
     # Gathered weights come with the first forward, and gradients with the first backward.
-    first = {
-        (False, x): idle[x] * (np.arange(idle.shape[1]) == GATHERED) for x in range(len(steps))
-    }
-    first |= {
-        (True, x): idle[x] * (np.arange(idle.shape[1]) == GRADIENTS) for x in range(len(steps))
-    }
+    first = {(False, x): _of_kind(own, GATHERED) for x, own in enumerate(idle)}
+    first |= {(True, x): _of_kind(own, GRADIENTS) for x, own in enumerate(idle)}
     held, outgoing, inbox = idle.sum(axis=0) - sum(first.values()), 0, 0
     fullest: dict[_Turn, tuple[int, np.ndarray]] = {}
     for _, runs, receives in own:
@@ -98,14 +115,13 @@ def _message_bytes(steps: Sequence[Step], kind: type[Send | Receive]) -> dict[_T
     }
 
 
-def _counted_again(analysis: GraphAnalysis, steps: Sequence[Step]) -> np.ndarray:
+def counted_again(analysis: GraphAnalysis, steps: Sequence[Step]) -> Iterator[tuple[Op, Memory]]:
     """The state of the weights that several of the virtual stages use, beyond its first count."""
-    total, seen = Memory(), set()
+    seen = set()
     for step in steps:
         assignment = step.stage.assignment
         for op in step.stage.graph.of_kind(PARAMETER):
             if op in seen:
                 cost_key, strategy = analysis.cost_keys[op], assignment.strategies[op]
-                total += price(cost_key, strategy, assignment.mesh, analysis.optimizer).memory
+                yield op, price(cost_key, strategy, assignment.mesh, analysis.optimizer).memory
             seen.add(op)
-    return np.array(total.parts)

@@ -145,6 +145,11 @@ class Event(NamedTuple):
     launched_s: float | None = None  # if it is overlapped. The event itself is the wait for it
     hidden_s: float = 0.0  # behind compute
 
+    @property
+    def overlapped_s(self) -> float:
+        """`hidden_s`, and what is hidden inside an op that runs in chunks."""
+        return self.hidden_s + (self.runs * self.collective.hidden_s if self.collective else 0.0)
+
 
 class PassTimes(NamedTuple):
     """Of one stage, with its sends. Work that is done once a step makes two passes longer."""
@@ -203,8 +208,7 @@ class Stage:
 
     @property
     def hidden_s(self) -> float:
-        inside_ops_s = sum(x.runs * x.collective.hidden_s for x in self.events if x.collective)
-        return inside_ops_s + sum(event.hidden_s for event in self.events)
+        return sum(event.overlapped_s for event in self.events)
 
     def send_s(self, backward: bool) -> float:
         """Of one micro-batch's message to the next stage, or of its gradients to the one before."""

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from costmodel.collectives import Collective
 from costmodel.layout import PARTIAL, REPLICATE, Layout, Shape, axes_with, local_shape, slices
-from costmodel.redistribution import Reshard
+from costmodel.redistribution import LOCAL_KINDS, Reshard
 from costmodel.units import format_bytes, format_seconds
 from planner.graph.kinds import PARAMETER
-from planner.plan.program import ACCUMULATED, PlannedEdge, PlannedOp, Program
+from planner.plan.program import ACCUMULATED, PlannedEdge, PlannedInput, PlannedOp, Program
 from planner.plan.rationale import Candidate, Choice
 from planner.plan.words import (
     axes_text,
@@ -40,6 +40,14 @@ def work_s(op: PlannedOp) -> float:
 
 def marks_of(op: PlannedOp) -> tuple[str, ...]:
     return ("recomputed",) * op.recomputed + ("offloaded",) * (op.on_host or op.is_offloaded)
+
+
+def weight_chain(program: Program, name: str) -> list[PlannedOp]:
+    """A parameter, and the casts and views that lead from it to this op. Empty for any other op."""
+    chain = [program.by_name[name]]
+    while len(chain[-1].inputs) == 1:
+        chain.append(program.by_name[chain[-1].inputs[0].op])
+    return chain[::-1] if chain[-1].kind == PARAMETER else []
 
 
 class TensorCard(NamedTuple):
@@ -78,6 +86,7 @@ class Card(NamedTuple):
     marks: tuple[str, ...]
     notes: tuple[str, ...]
     inputs: tuple[TensorCard, ...]
+    stored: tuple[TensorCard | None, ...]  # of each input that is a copy of a weight, that weight
     outputs: tuple[TensorCard, ...]
     calls: tuple[str, ...]  # the op's own collectives, and its gradient's
     strategies: tuple[StrategyRow, ...]  # the chosen strategy, then the runner-ups
@@ -108,6 +117,7 @@ class Cards:
         key = (
             choice.ops[0] if choice else op.name,
             tuple(map(names.index, names)),
+            stored := tuple(self._stored(edge) for edge in op.inputs),
             op.outputs,
             op.memory,
             marks_of(op),
@@ -118,10 +128,24 @@ class Cards:
             op.stages if len(op.stages) > 1 else (),
         )
         if key not in self._made:
-            self._made[key] = self._card(op, choice)
+            self._made[key] = self._card(op, choice, stored)
         return self._made[key]
 
-    def _card(self, op: PlannedOp, choice: Choice | None) -> Card:
+    def _stored(self, edge: PlannedInput) -> TensorCard | None:
+        """The weight as it is stored, with the reshards up to this edge, if the op gets a copy."""
+        if not (chain := weight_chain(self._program, edge.op)):
+            return None
+        weight, made = chain[0].outputs[0], chain[-1].outputs[edge.output]
+        if (weight.layout, weight.dtype, weight.shape) == (edge.layout, made.dtype, made.shape):
+            return None
+        edges = (each for op in chain for each in op.edges)
+        reshards = tuple(text for each in edges for text in _reshard_texts(self._program, each))
+        card = _tensor(self._program, weight.shape, weight.dtype, weight)
+        return card._replace(reshards=reshards)
+
+    def _card(
+        self, op: PlannedOp, choice: Choice | None, stored: tuple[TensorCard | None, ...]
+    ) -> Card:
         program = self._program
         tensor = functools.partial(_tensor, program)
         made = [program.by_name[edge.op].outputs[edge.output] for edge in op.inputs]
@@ -148,6 +172,7 @@ class Cards:
                 tensor(source.shape, source.dtype, edge)
                 for source, edge in zip(made, op.inputs, strict=True)
             ),
+            stored,
             tuple(tensor(out.shape, out.dtype, out) for out in op.outputs),
             tuple(calls),
             tuple(_strategy_row(program, op, choice, item) for item in items if choice),
@@ -163,15 +188,14 @@ def strategy_of(program: Program, op: PlannedOp) -> str:
 
 
 def _figures(op: PlannedOp) -> tuple[tuple[str, str], ...]:
-    communication_s = sum(reshard.time_s for reshard in op.reshards) + sum(
-        call.time_s for call in op.exchanges
-    )
+    calls_s = sum(call.time_s + call.hidden_s for call in op.collectives())
     times_s = {
         "forward": op.forward_s,
         "backward": op.backward_s,
         "recompute": op.recompute_s,
         "optimizer": op.optimizer_s,
-        "communication": communication_s,
+        "collectives, total": calls_s,
+        "copies": sum(each.time_s for each in op.reshards if each.kind in LOCAL_KINDS),
         "host copies": op.transfer_s,
     }
     figures = [(name, format_seconds(time_s)) for name, time_s in times_s.items() if time_s]
@@ -214,13 +238,16 @@ def _tensor(program: Program, shape: Shape, dtype: str, edge: PlannedEdge) -> Te
         words.append(f"a partial sum on {axes_text(axes)}")
     if axes := axes_with(layout, REPLICATE, mesh):
         words.append(f"replicated on {axes_text(axes)}")
+    return TensorCard(shape, dtype, layout, ", ".join(words), _reshard_texts(program, edge))
+
+
+def _reshard_texts(program: Program, edge: PlannedEdge) -> tuple[str, ...]:
     coalesced = ", coalesced with other small weights" * edge.coalesced
-    reshards = tuple(
+    return tuple(
         _reshard_text(reshard, program.repeats(edge), edge.policy)
         + f"; overlapped{coalesced}" * (at == edge.overlapped)
         for at, reshard in enumerate(edge.reshards)
     )
-    return TensorCard(shape, dtype, layout, ", ".join(words), reshards)
 
 
 def _reshard_text(reshard: Reshard, again: int, policy: str) -> str:

@@ -1,29 +1,33 @@
 """Compares two plans: what differs, and what each difference does to time and memory."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from costmodel.layout import slices
 from costmodel.units import format_bytes, format_seconds
-from planner.graph.kinds import INPUT
+from planner.graph.kinds import INPUT, PARAMETER
 from planner.plan.program import RESHARD_AFTER_FORWARD, PlanData, PlannedOp, Program
+from planner.plan.throughput import StepWork
 from planner.plan.words import (
     bytes_change,
     count_calls,
+    count_text,
     counted,
     kind_text,
     memory_parts,
     mesh_text,
     printable,
+    rate_text,
     seconds_change,
     split_words,
     stages_text,
 )
+from shardwright.report.costs import purpose_text
 from shardwright.report.details import marks_of, strategy_of
 from shardwright.report.outline import Outline, span_name
-from shardwright.report.overview import against_text, purpose_text, time_parts
-from shardwright.report.summary import checkpointing_text, figures, gathered_tensors
+from shardwright.report.overview import TIE, time_parts
+from shardwright.report.summary import checkpointing_text, figures, gathered_tensors, opening
 
 _TOTALS = "step", "peak", "CPU offload"
 
@@ -66,6 +70,9 @@ class PlanDiff(NamedTuple):
 
     other_name: str
     verdict: str
+    faster: int | None  # 0 or 1, by throughput; None for a tie
+    cautions: list[str]  # what makes the two unlike
+    openings: dict[str, list[str]]  # each line with which a view opens, for both plans
     settings: list[FigureChange]
     times: list[FigureChange]
     memories: list[FigureChange]
@@ -80,16 +87,6 @@ def difference(
 ) -> PlanDiff:
     a, b = first.program, second.program
     saved = a.memory.total_bytes - b.memory.total_bytes
-    memory = (
-        f"{format_bytes(abs(saved))} {'less' if saved > 0 else 'more'}" if saved else "the same"
-    )
-    verdict = (
-        f"{names[1]} is predicted to take {format_seconds(b.time_s)} a step, "
-        f"{against_text(b.time_s, a.time_s)} {names[0]}, with {memory} memory a device."
-    )
-    if set(first.model_ops) != set(second.model_ops):
-        verdict += " The plans are for different models."
-
     parts_s = [{"step": x.time_s, **time_parts(x.stages[x.slowest].events)} for x in (a, b)]
     sizes = [
         {"peak": x.memory.total_bytes, **memory_parts(x.memory), "CPU offload": x.host_bytes}
@@ -106,7 +103,58 @@ def difference(
     other_bytes = -saved - sum(change.memory_bytes for change in changes)
     rows = _settings(first, second), times, memories
     has_stages = a.is_pipeline or b.is_pipeline
-    return PlanDiff(names[1], verdict, *rows, changes, other_bytes, resplit, has_stages)
+    plans = first, second
+    lines = [{"Cluster": printable(plan.cluster.name), **opening(plan)} for plan in plans]
+    openings = {label: [x.get(label, "") for x in lines] for label in lines[0] | lines[1]}
+    start = names[1], *_ranking(plans, names), list(_cautions(plans, names)), openings
+    return PlanDiff(*start, *rows, changes, other_bytes, resplit, has_stages)
+
+
+def _throughputs(plans: Sequence[PlanData]) -> tuple[str, list[float]]:
+    """The whole clusters' rates, in the finest unit that both plans have."""
+    works = list(map(StepWork.of, plans))
+    units = {"tokens": [x.tokens for x in works], "samples": [x.samples for x in works]}
+    unit, counts = next((pair for pair in units.items() if all(pair[1])), ("steps", [1, 1]))
+    return f"{unit}/s", [(n or 0) / x.step_time_s for n, x in zip(counts, plans, strict=True)]
+
+
+def _ranking(plans: Sequence[PlanData], names: Sequence[str]) -> tuple[str, int | None]:
+    """A sentence on which plan has the higher throughput, and which one that is."""
+    unit, rates = _throughputs(plans)
+    best = int(rates[1] > rates[0])
+    high, low = rates[best], rates[1 - best]
+    if high < low * (1 + TIE):
+        return f"Both plans are predicted to train {rate_text(high)} {unit}.", None
+    gain = f"{high / low:.2f}x" if high > 1.01 * low else f"{high / low:.3f}x"
+    return (
+        f"{names[best]} is predicted to be faster: {rate_text(high)} {unit}, {gain} the "
+        f"{rate_text(low)} of {names[1 - best]}."
+    ), best
+
+
+def _cautions(plans: Sequence[PlanData], names: Sequence[str]) -> Iterator[str]:
+    a, b = works = list(map(StepWork.of, plans))
+    shapes = [
+        {op.name: op.outputs[0].shape for op in plan.program.ops if op.kind == PARAMETER}
+        for plan in plans
+    ]
+    if set(plans[0].model_ops) != set(plans[1].model_ops) or shapes[0] != shapes[1]:
+        counts = " and ".join(count_text(work.parameters) for work in works)
+        yield f"The plans are for different models, of {counts} parameters."
+    batches = [_batch_text(plan.program) for plan in plans]
+    if batches[0] != batches[1]:
+        yield (
+            f"The batches differ, {' and '.join(batches)}, so the steps below do unlike work."
+            + " Longer sequences take more FLOPs a token." * (a.length != b.length)
+        )
+    devices = [plan.cluster.devices for plan in plans]
+    if devices[0] != devices[1]:
+        unit, rates = _throughputs(plans)
+        each = (rate_text(rate / count) for rate, count in zip(rates, devices, strict=True))
+        yield (
+            f"{names[0]} has {counted(devices[0], 'device')} and {names[1]} has {devices[1]:,}. "
+            f"For each device, they train {' and '.join(each)} {unit}."
+        )
 
 
 def _compared(
@@ -140,7 +188,7 @@ def _options(plan: PlanData) -> dict[str, str]:
         "mode": plan.mode,
         "optimizer": plan.optimizer,
         "memory limit": format_bytes(plan.memory_limit_bytes),
-        "batch": batch_text(program),
+        "batch": _batch_text(program),
         "compiled": "yes" if plan.compiled else "no",
         "precision": plan.precision or "the model's",
         "micro-batches": str(program.micro_batches),
@@ -149,7 +197,7 @@ def _options(plan: PlanData) -> dict[str, str]:
     }
 
 
-def batch_text(program: Program) -> str:
+def _batch_text(program: Program) -> str:
     """The shape of the first input."""
     shapes = [op.outputs[0].shape for op in program.ops if op.kind == INPUT]
     return str(list(shapes[0])) if shapes else "none"

@@ -6,9 +6,9 @@ from costmodel.collectives import ALL_TO_ALL, SEND
 from costmodel.units import format_seconds
 from planner.plan.program import PlanData, PlannedEdge, Program
 from planner.plan.words import grid_text, printable, split_words, splits_text, stages_text
-from shardwright.report.boxes import communicating
 from shardwright.report.details import marks_of, split_family, strategy_of, work_s
-from shardwright.report.diagram import (
+from shardwright.report.graph.boxes import communicating
+from shardwright.report.graph.diagram import (
     CALLS,
     CallLabel,
     arrow_kind,

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from costmodel.collectives import ALL_TO_ALL
+from costmodel.collectives import ALL_TO_ALL, Collective
 from costmodel.layout import PARTIAL, Axes, Layout, Shape, chunk_size
 from costmodel.units import format_bytes, format_seconds
 from planner.graph.kinds import EXPERT, EXPERT_IMBALANCE, EXPERTS
 from planner.plan.program import PlanData, PlannedOp, Program
-from planner.plan.words import axes_text, counted, listed
+from planner.plan.words import axes_text, counted, listed, stages_text
 from shardwright.report.outline import Outline
 
 
@@ -105,37 +105,79 @@ def placement_text(sharding: ExpertSharding, ops: list[PlannedOp]) -> str:
     cut = f", each {sharding.hidden_parts}-way tensor parallel" * (sharding.hidden_parts > 1)
     if sharding.parts == 1:
         return f"every device runs all {counted(sharding.experts, 'expert')}{cut}."
-    most = chunk_size(sharding.experts, sharding.parts)
-    each = f"up to {most}" if sharding.experts % sharding.parts else most
-    where = f"expert parallel on {axes_text(sharding.axes)}"
+    each, where = _share_text(sharding), f"expert parallel on {axes_text(sharding.axes)}"
     text = f"{sharding.experts} experts are {where}, {each} to a device{cut}."
     if sharding.is_padded:
         return f"{text} Each is padded to the model's capacity, so the router changes no figure."
     if not sharding.sending_axes:
         return f"{text} Each device picks out its own tokens, and the results are summed."
-    calls = [call for op in ops for call in op.exchanges if call.kind == ALL_TO_ALL]
+    calls = _all_to_alls(ops)
     size, time_s = max(call.bytes for call in calls), sum(call.time_s for call in calls)
     where = axes_text(sharding.sending_axes)
     text += (
         f" Tokens are dispatched and combined by all-to-all on {where}: "
-        f"{format_bytes(size)} a call, {format_seconds(time_s)} in all."
+        f"{format_bytes(size)} a call, {format_seconds(time_s)} exposed"
+        + " over all their stages" * (len({op.stages for op in ops}) > 1)
+        + "."
     )
     if hidden_s := sum(call.hidden_s for call in calls):
         text += f" The experts run in chunks, which overlaps {format_seconds(hidden_s)} more."
     return text
 
 
-def expert_maps(outline: Outline) -> Iterator[tuple[str, int, list[tuple[str, str]]]]:
-    """For layers sharded alike: their name, first op, and each set of experts' devices."""
+class ExpertMap(NamedTuple):
+    """Layers of one stage whose experts are sharded alike."""
+
+    layers: str
+    op: int
+    stage: str
+    facts: dict[str, str]
+    homes: list[tuple[str, str]]  # each set of experts, and the devices that run it
+
+
+def expert_maps(outline: Outline) -> Iterator[ExpertMap]:
     program = outline.program
-    for sharding, ops in expert_shardings(program).items():
-        if sharding.parts > 1:
-            devices = defaultdict(list)
-            for rank, coordinates in enumerate(itertools.product(*map(range, program.mesh))):
-                devices[tuple(sharding.held(coordinates))].append(rank)
+    places = list(itertools.product(*map(range, program.mesh)))
+    for sharding, every in expert_shardings(program).items():
+        held = defaultdict(list)
+        for rank, coordinates in enumerate(places if sharding.parts > 1 else ()):
+            held[tuple(sharding.held(coordinates))].append(rank)
+        for stages in sorted({op.stages for op in every}) if held else ():
+            ops = [op for op in every if op.stages == stages]
+            firsts = [stage * len(places) for stage in stages or (0,)]
             homes = [
-                (listed("expert", experts), listed("device", ranks))
-                for experts, ranks in sorted(devices.items())
+                (
+                    listed("expert", experts),
+                    listed("device", [x + y for x in firsts for y in ranks]),
+                )
+                for experts, ranks in sorted(held.items())
             ]
             indices = [outline.index[op.name] for op in ops]
-            yield outline.name(indices), indices[0], homes
+            where = outline.name(indices), indices[0], stages_text(stages)
+            yield ExpertMap(*where, _facts(sharding, ops), homes)
+
+
+def _facts(sharding: ExpertSharding, ops: list[PlannedOp]) -> dict[str, str]:
+    facts = {
+        "experts": str(sharding.experts),
+        "expert parallel": f"{sharding.parts}-way, on {axes_text(sharding.axes)}",
+        "experts a device": _share_text(sharding),
+    }
+    if sharding.hidden_parts > 1:
+        facts["tensor parallel"] = f"{sharding.hidden_parts}-way, in each expert"
+    if calls := _all_to_alls(ops):
+        facts["all-to-alls a step"] = (
+            f"{len(calls):,}, of up to {format_bytes(max(call.bytes for call in calls))}"
+        )
+        facts["exposed"] = format_seconds(sum(call.time_s for call in calls))
+        facts["total"] = format_seconds(sum(call.time_s + call.hidden_s for call in calls))
+    return facts
+
+
+def _share_text(sharding: ExpertSharding) -> str:
+    most = chunk_size(sharding.experts, sharding.parts)
+    return f"up to {most}" if sharding.experts % sharding.parts else str(most)
+
+
+def _all_to_alls(ops: list[PlannedOp]) -> list[Collective]:
+    return [call for op in ops for call in op.exchanges if call.kind == ALL_TO_ALL]

@@ -9,7 +9,7 @@ from costmodel.layout import slices
 from costmodel.memory import Memory
 from costmodel.units import format_bytes, format_seconds
 from planner.graph.kinds import PARAMETER
-from planner.plan.program import PlanData
+from planner.plan.program import PlanData, PlannedOp, Program
 from planner.plan.words import (
     Row,
     count_calls,
@@ -25,13 +25,14 @@ from planner.plan.words import (
     table,
     tuple_text,
 )
-from shardwright.report import overview, pins
-from shardwright.report.details import Card, Cards, marks_of, strategy_of
+from shardwright.report import costs, overview, pins
+from shardwright.report.details import Card, Cards, TensorCard, marks_of, strategy_of, weight_chain
 from shardwright.report.experts import expert_lines, expert_maps
 from shardwright.report.findings import findings, named_ops
 from shardwright.report.outline import Outline, span_name
+from shardwright.report.peak import peak_rows
 from shardwright.report.pipeline import schedule_lines, schedule_text, stage_table
-from shardwright.report.summary import baseline_rows, range_text, savings, strategy_rows
+from shardwright.report.summary import baseline_rows, opening, savings, strategy_rows
 
 _MOST_OPS_LISTED = 24
 _MOST_HOMES = 8
@@ -72,10 +73,8 @@ def _matching(outline: Outline, subject: str) -> list[int]:
 
 def _plan(plan: PlanData, outline: Outline) -> Iterator[str]:
     program, stage = plan.program, plan.program.slowest
-    events = program.stages[stage].events
     of_slowest = f" in stage {stage}, the slowest" * program.is_pipeline
-    yield overview.verdict(plan)
-    yield f"Expected range: {range_text(plan)}."
+    yield from table([(f"{label}:", text) for label, text in opening(plan).items()])
     if plan.lower_bound_s:
         gap, bound = percent(overview.optimality_gap(plan)), format_seconds(plan.lower_bound_s)
         yield f"Optimality gap: {gap}. No plan in the search space is predicted to beat {bound}."
@@ -88,8 +87,8 @@ def _plan(plan: PlanData, outline: Outline) -> Iterator[str]:
         yield from ("", *schedule_lines(program))
     if lines := list(expert_lines(plan)):
         yield from ("", "Experts", *(f"  {line}" for line in lines))
-        for layers, _, homes in expert_maps(outline):
-            yield f"  {layers}"
+        for layers, _, where, _, homes in expert_maps(outline):
+            yield f"  {layers}" + (where and f", in {where}")
             yield from (f"    {line}" for line in table(homes[:_MOST_HOMES]))
             yield from [f"    and {len(homes) - _MOST_HOMES} more"] * (len(homes) > _MOST_HOMES)
     yield ""
@@ -98,11 +97,11 @@ def _plan(plan: PlanData, outline: Outline) -> Iterator[str]:
     for number, axis in enumerate(overview.axes(plan)):
         shares = ", ".join(f"{word} {percent(share)}" for word, share in axis.splits)
         yield f"  axis {number}: {counted(axis.size, 'device')} {axis.links}; {shares}"
-    ops = overview.costliest_ops(outline, events)
-    calls = overview.costliest_collectives(outline, events)
+    ops, calls = costs.costliest_ops(plan, outline), costs.costliest_collectives(plan, outline)
     sections = (
         baseline_rows(plan),
         [*_time_rows(plan, of_slowest.strip()), *_memory_rows(plan)],
+        _peak_rows(plan, outline),
         strategy_rows(plan),
         _cost_rows(f"Costliest ops{of_slowest}", ops, program.time_s),
         _cost_rows(f"Costliest collectives{of_slowest}, by exposed time", calls, program.time_s),
@@ -134,15 +133,24 @@ def _memory_rows(plan: PlanData) -> Iterator[Row]:
         yield "NCCL, beside that", format_bytes(plan.communicator_bytes)
 
 
-def _cost_rows(title: str, costs: list[overview.CostRow], total_s: float) -> list[Row]:
+def _peak_rows(plan: PlanData, outline: Outline) -> list[Row]:
+    peak_bytes = plan.program.memory.total_bytes
+    rows: list[Row] = [
+        (f"  {format_bytes(size := row.memory.total_bytes)}", percent(size / peak_bytes), row.name)
+        for row in peak_rows(plan, outline).get("module", ())
+    ]
+    return [("The peak by module",), *rows] if rows else []
+
+
+def _cost_rows(title: str, found: list[costs.CostRow], total_s: float) -> list[Row]:
     rows: list[Row] = [
         (
             f"  {format_seconds(cost.time_s)}",
             percent(cost.time_s / total_s),
             f"x{cost.repeats}",
-            f"{cost.kind} {cost.detail}: {cost.name}" if cost.kind else cost.name,
+            cost.what + f", most for {cost.name}" * bool(cost.name) if cost.what else cost.name,
         )
-        for cost in costs
+        for cost in found
     ]
     return [(title,), *rows] if rows else []
 
@@ -159,15 +167,18 @@ def _warnings(plan: PlanData, outline: Outline, about: list[int] | None) -> Iter
 
 def _module(plan: PlanData, outline: Outline, subject: str, indices: list[int]) -> Iterator[str]:
     program, ops = plan.program, [outline.ops[index] for index in indices]
-    time_s = sum(op.time_s for op in ops)
+    times = outline.time_of(indices)
     memory = sum((op.memory for op in ops), Memory())
     sizes = memory_text(memory)
     yield f"{subject}: {counted(len(ops), 'op')} on mesh {mesh_text(program.mesh)}"
     stages = {stage for op in ops for stage in op.stages}
-    share = f"{percent(time_s / program.time_s)} of the step"
+    share = f"{percent(times.step_s / program.time_s)} of the step"
     share = "summed over its stages" if len(stages) > 1 else share
     yield from [f"Runs in {stages_text(stages)}"] * bool(stages)
-    yield f"Predicted time: {format_seconds(time_s)}, {share}"
+    yield f"Predicted time: {format_seconds(times.step_s)}, {share}"
+    if times.exposed_s or times.overlapped_s:
+        exposed, overlapped = map(format_seconds, times[1:])
+        yield f"  Of that, {exposed} is in exposed collectives; {overlapped} more is overlapped"
     yield from (f"  {text}" for text in [overview.summed_text(program)] if text)
     if count := sum(op.recomputed for op in ops):
         again = format_seconds(sum(op.recompute_s for op in ops))
@@ -178,7 +189,14 @@ def _module(plan: PlanData, outline: Outline, subject: str, indices: list[int]) 
         yield f"CPU offload: {counted(len(hosted), 'op')}, with {size} and {copies} of copies"
     kept = format_bytes(memory.total_bytes) + (sizes and f" ({sizes})")
     yield f"Predicted to store or save for backward: {kept}"
+    if holders := dict(program.rationale.holders):
+        held = sum((holders.get(index, Memory()) for index in indices), Memory())
+        where = f" of stage {program.fullest}" * program.is_pipeline
+        yield f"Predicted to hold at the peak{where}: {format_bytes(held.total_bytes)}"
     yield f"Collectives: {count_calls(c for op in ops for c in op.collectives()) or 'none'}"
+
+    def step_s(group: list[PlannedOp]) -> float:
+        return outline.time_of(outline.index[op.name] for op in group).step_s
 
     groups = [[outline.ops[index] for index in group] for group in outline.grouped(indices)]
     if len(groups) > _MOST_OPS_LISTED:
@@ -188,12 +206,12 @@ def _module(plan: PlanData, outline: Outline, subject: str, indices: list[int]) 
         name = span_name([op.name for op in group]).removeprefix(subject).lstrip(".")
         name += f" x{len(group)}" * (len(group) > 1)
         strategy = splits_text(group[0].splits), strategy_of(program, group[0])
-        time = format_seconds(sum(op.time_s for op in group))
+        time = format_seconds(step_s(group))
         calls = count_calls(call for op in group for call in op.collectives())
         marks = stages_text(x for op in group for x in op.stages), *marks_of(group[0])
         rows.append((name, *strategy, time, calls, ", ".join(filter(None, marks))))
     if rest := len(ops) - sum(map(len, groups)):
-        rest_s = max(0.0, time_s - sum(op.time_s for group in groups for op in group))
+        rest_s = max(0.0, times.step_s - sum(map(step_s, groups)))
         rows.append((f"{rest} more, with no collectives", "", "", format_seconds(rest_s), ""))
     yield from ("", *table(rows))
     yield from _warnings(plan, outline, indices)
@@ -214,17 +232,25 @@ def _op(plan: PlanData, outline: Outline, indices: list[int]) -> Iterator[str]:
     yield "Predicted: " + (", ".join(map(" ".join, card.figures)) or "no cost of its own")
     yield from (f"  {call}" for call in (*card.calls, *card.notes))
     yield ""
-    titles = [f"from {edge.op}" for edge in op.inputs] + ["result"] * len(op.outputs)
-    for title, tensor in zip(titles, card.inputs + card.outputs, strict=True):
-        counts = tuple_text(slices(len(tensor.shape), tensor.layout, program.mesh))
-        yield title
-        yield f"  {tensor.dtype} {list(tensor.shape)} in {counts} slices: {tensor.holding}"
-        when = "after" if title == "result" else "before"
-        yield from (f"  {when}: {reshard}" for reshard in tensor.reshards)
+    for edge, tensor, stored in zip(op.inputs, card.inputs, card.stored, strict=True):
+        if stored:
+            weight = weight_chain(program, edge.op)[0].name
+            yield from _tensor_lines(program, f"stored as {weight}", stored, "after")
+        title = f"from {edge.op}" + ", a copy of that" * bool(stored)
+        yield from _tensor_lines(program, title, tensor, "before")
+    for tensor in card.outputs:
+        yield from _tensor_lines(program, "result", tensor, "after")
     if card.strategies:
         names = [outline.ops[index].name for index in indices]
         yield from _strategies(card, pins.patterns(names, outline.index), pins.stages_flag(program))
     yield from _warnings(plan, outline, indices)
+
+
+def _tensor_lines(program: Program, title: str, tensor: TensorCard, when: str) -> Iterator[str]:
+    counts = tuple_text(slices(len(tensor.shape), tensor.layout, program.mesh))
+    yield title
+    yield f"  {tensor.dtype} {list(tensor.shape)} in {counts} slices: {tensor.holding}"
+    yield from (f"  {when}: {reshard}" for reshard in tensor.reshards)
 
 
 def _strategies(card: Card, globs: list[str], suffix: str) -> Iterator[str]:
@@ -235,7 +261,7 @@ def _strategies(card: Card, globs: list[str], suffix: str) -> Iterator[str]:
         changes = (row.time_change, row.memory_change) if number else ("", "")
         label = str(number or "chosen")
         rows.append((label, splits_text(row.splits), row.own, reshards, row.time, *changes))
-    title = "Strategies, each predicted for one op in a whole step, the others left as planned"
+    title = "Strategies, each predicted for one op in a whole step, overlapped collectives included"
     yield from ("", title, *table(rows), "")
     for number, row in enumerate(card.strategies):
         flags = " ".join(pins.flag(glob, row.pin) for glob in globs) + suffix

@@ -74,7 +74,7 @@ def _without_rule(plan: PlanData, outline: Outline) -> Iterator[Finding]:
         if name in outline.index:
             by_kind[outline.ops[outline.index[name]].kind].append(outline.index[name])
     for kind, ops in by_kind.items():
-        time_s = sum(outline.ops[op].time_s for op in ops)
+        time_s = outline.time_of(ops).step_s
         yield Finding(
             f"{printable(kind)} has no rule, so it is replicated",
             f"Every device does all of it: {counted(len(ops), 'op')}, {format_seconds(time_s)} a "

@@ -5,6 +5,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from planner.graph.kinds import SOURCES
 from planner.plan.program import RESHARD_AFTER_FORWARD, Program
@@ -12,6 +13,17 @@ from planner.plan.words import printable
 
 _MOST_PARTS = 36  # modules in one picture, unless the scope has more children than that
 _FEWEST_SMALL_REPEATS = 4  # three identical matmuls are Q, K and V; more are a stack
+
+
+class OpTime(NamedTuple):
+    compute_s: float  # with its copies and its optimizer step
+    exposed_s: float  # of its collectives
+    overlapped_s: float
+
+    @property
+    def step_s(self) -> float:
+        """What it adds to the step."""
+        return self.compute_s + self.exposed_s
 
 
 @dataclass(eq=False)
@@ -79,6 +91,21 @@ class Outline:
     def twins(self) -> dict[int, list[int]]:
         """For each leader, its counterparts in all those blocks, itself first."""
         return {self.leader[ops[0]]: ops for ops in self.grouped(range(len(self.ops)))}
+
+    @functools.cached_property
+    def times(self) -> list[OpTime]:
+        """Each op's part of the step. One that several stages run counts as in the first."""
+        found = [[0.0, 0.0, 0.0] for _ in self.ops]
+        for number, stage in enumerate(self.program.stages):
+            for event in stage.events:
+                op = self.index.get(event.op)
+                if op is not None and self.ops[op].stages[:1] in ((), (number,)):
+                    found[op][event.collective is not None] += event.time_s
+                    found[op][2] += event.overlapped_s
+        return [OpTime(*times_s) for times_s in found]
+
+    def time_of(self, ops: Iterable[int]) -> OpTime:
+        return OpTime(*map(sum, zip(*(self.times[op] for op in ops), strict=True)))
 
     def name(self, ops: Iterable[int]) -> str:
         """One printable name for the same op in several blocks."""

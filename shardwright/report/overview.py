@@ -1,13 +1,13 @@
-"""Totals of a plan for `explain` and the page: the verdict, the axes, and where time goes."""
+"""Totals of a plan for `explain` and the page: the axes, and the parts of time and memory."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from costmodel import redistribution
-from costmodel.collectives import KINDS, SEND, Collective
+from costmodel.collectives import KINDS
+from costmodel.memory import Memory
 from costmodel.mesh import Mesh
-from costmodel.units import format_bytes, format_seconds
+from planner.plan.parallelism import parallel_form
 from planner.plan.program import (
     BACKWARD,
     BUBBLE,
@@ -23,12 +23,10 @@ from planner.plan.program import (
     PlanData,
     Program,
 )
-from planner.plan.words import axes_text, counted, kind_text, percent, printable, split_words
+from planner.plan.words import counted, memory_parts, printable, split_words
 from shardwright.report.details import work_s
-from shardwright.report.outline import Outline
 
 TIE = 0.0005  # step times that differ by a smaller share count as equal
-_MOST_COSTS = 8
 _SMALLEST_SHARE = 0.02
 
 
@@ -36,19 +34,7 @@ class Axis(NamedTuple):
     size: int
     links: str
     splits: list[tuple[str, float]]  # what it splits, with the shares of the compute time
-    time_s: float  # in collectives whose group lies along it, perhaps with other axes
-
-
-class CostRow(NamedTuple):
-    """A row of a table of costs: identical ops or collectives. `op` is the first one's index."""
-
-    name: str
-    op: int | None
-    repeats: int
-    time_s: float
-    kind: str = ""
-    detail: str = ""
-    is_rest: bool = False
+    role: str  # dp, fsdp, tp or cp
 
 
 def best_baseline(plan: PlanData) -> Baseline | None:
@@ -61,28 +47,10 @@ def optimality_gap(plan: PlanData) -> float:
     return max(0.0, plan.step_time_s / plan.lower_bound_s - 1)
 
 
-def verdict(plan: PlanData) -> str:
-    """One sentence that compares the plan's step time with the fastest baseline that fits."""
-    start = f"Predicted to take {format_seconds(plan.step_time_s)} a step"
-    best = best_baseline(plan)
-    if best is None:
-        rest = "fits in memory" if plan.baselines else "can run this batch"
-        return f"{start}, where no baseline {rest}."
-    against = against_text(plan.step_time_s, best.step_time_s)
-    return f"{start}, {against} the best baseline that fits ({best.style})."
-
-
-def against_text(time_s: float, other_s: float) -> str:
-    change = time_s / other_s - 1 if other_s else 0.0
-    if abs(change) < TIE:
-        return "the same as"
-    return f"{percent(abs(change))} {'more' if change > 0 else 'less'} than"
-
-
 def axes(plan: PlanData) -> list[Axis]:
     """Describes each mesh axis. In a pipeline, the figures are those of the slowest stage."""
     program, stage, cluster = plan.program, plan.program.slowest, plan.pipeline.stage_cluster
-    mesh, calls = Mesh(cluster, program.mesh), program.stages[stage].collectives()
+    mesh, roles = Mesh(cluster, program.mesh), parallel_form(plan).roles
     ops = [op for op in program.ops if stage in (op.stages or (0,))]
     compute_s = sum(map(work_s, ops))
     found = []
@@ -96,7 +64,7 @@ def axes(plan: PlanData) -> list[Axis]:
         ranked = sorted(shares.items(), key=lambda pair: -pair[1])
         splits = [(word, share) for word, share in ranked if share >= _SMALLEST_SHARE]
         links = f"{where}, {link.bandwidth_bytes_per_s / 1e9:.3g} GB/s"
-        found.append(Axis(size, links, splits, sum(x.time_s for x in calls if axis in x.axes)))
+        found.append(Axis(size, links, splits, roles[axis]))
     return found
 
 
@@ -139,59 +107,7 @@ def summed_text(program: Program) -> str:
     return f"Times are summed over the {count} micro-batches" if count > 1 else ""
 
 
-def costliest_ops(outline: Outline, events: Sequence[Event]) -> list[CostRow]:
-    """Ranks ops by compute and local copies. With collectives and bubbles, they fill the step."""
-    times_s: defaultdict[int, float] = defaultdict(float)
-    for event in events:
-        if event.op and not event.collective:
-            times_s[outline.leader[outline.index[event.op]]] += event.time_s
-    return _largest(
-        CostRow(outline.name(outline.twins[op]), op, len(outline.twins[op]), time_s)
-        for op, time_s in times_s.items()
-    )
-
-
-def costliest_collectives(outline: Outline, events: Sequence[Event]) -> list[CostRow]:
-    """Ranks collectives by exposed time. One and its transpose in backward share a row."""
-    alike: defaultdict[Hashable, list[Event]] = defaultdict(list)
-    for event in events:
-        if (call := event.collective) and event.op:
-            kinds = frozenset((call.kind, redistribution.BACKWARD.get(call.kind)))
-            leader = outline.leader[outline.index[event.op]]
-            alike[leader, kinds, call.axes, call.bytes].append(event)
-        elif call:
-            alike[purpose_text(call), call.axes].append(event)
-    costs = []
-    for group in alike.values():
-        calls = [e.collective for e in group for _ in range(e.runs) if e.collective]
-        ops = sorted({outline.index[event.op] for event in group if event.op})
-        size = format_bytes(sum(call.bytes for call in calls) / len(calls))
-        size = size if len({call.bytes for call in calls}) == 1 else f"about {size}"
-        name, first = (outline.name(ops), ops[0]) if ops else (purpose_text(calls[0]), None)
-        kind = " and ".join(dict.fromkeys(kind_text(call.kind) for call in calls))
-        time_s, detail = sum(x.time_s for x in group), f"of {size} on {axes_text(calls[0].axes)}"
-        costs.append(CostRow(name, first, len(calls), time_s, kind, detail))
-    return _largest(costs)
-
-
-def purpose_text(call: Collective) -> str:
-    """What a collective that belongs to no op carries."""
-    if call.kind == SEND:
-        return (
-            "gradients for the previous stage"
-            if call.backward
-            else "activations for the next stage"
-        )
-    if not call.axes:
-        return "the loss and any tied weights' gradients"
-    return "gradient buckets" if call.backward else "the loss"
-
-
-def _largest(costs: Iterable[CostRow]) -> list[CostRow]:
-    """The costliest rows, and one for all the rest, so that the table still adds up."""
-    ranked = sorted(costs, key=lambda cost: -cost.time_s)
-    if len(ranked) > _MOST_COSTS + 1:
-        rest = ranked[_MOST_COSTS:]
-        count, time_s = sum(cost.repeats for cost in rest), sum(cost.time_s for cost in rest)
-        ranked[_MOST_COSTS:] = [CostRow("all the rest", None, count, time_s, is_rest=True)]
-    return ranked
+def memory_kinds(memories: Iterable[Memory]) -> dict[int, str]:
+    """The kinds that any of these memories has, by their positions among the six."""
+    held = [any(sizes) for sizes in zip(*(each.parts for each in memories), strict=True)]
+    return {at: kind for at, kind in enumerate(memory_parts(Memory())) if held[at]}

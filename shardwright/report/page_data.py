@@ -6,12 +6,13 @@ from typing import Any, Generic, TypeVar
 from planner.plan.program import BACKWARD, FORWARD, Event, PlanData, Program, whole_name
 from planner.plan.words import axes_text, kind_text, printable, split_words, stages_text
 from shardwright.report import pins
-from shardwright.report.details import Card, Cards, split_family
-from shardwright.report.diagram import Diagram, diagram
+from shardwright.report.costs import purpose_text
+from shardwright.report.details import Card, Cards, split_family, weight_chain
 from shardwright.report.difference import PlanDiff
-from shardwright.report.drawing import drawing
+from shardwright.report.graph.diagram import Diagram, diagram
+from shardwright.report.graph.drawing import drawing
 from shardwright.report.outline import Outline
-from shardwright.report.overview import overlapped_lane, purpose_text
+from shardwright.report.overview import overlapped_lane
 from shardwright.report.pipeline import ONCE, length_s, schedule
 
 _MOST_OPS_DRAWN_SINGLY = 250
@@ -29,15 +30,19 @@ class _Numbered(Generic[Item]):
         return self.items.setdefault(item, len(self.items))
 
 
-def page_data(plan: PlanData, outline: Outline, changed: PlanDiff | None) -> dict[str, Any]:
+def page_data(
+    plans: Sequence[PlanData], outline: Outline, changed: PlanDiff | None
+) -> dict[str, Any]:
+    """It is of the first plan, but for a second one's schedule and what `changed` has."""
+    plan = plans[0]
     return {
         "mesh": plan.program.mesh,
-        "devicesPerNode": plan.pipeline.stage_cluster.devices_per_node,
+        "devicesPerNode": plan.cluster.devices_per_node,
         **_ops(plan, outline),
         **_pictures(plan, outline),
         "timelines": [_timeline(outline, stage.events) for stage in plan.program.stages],
         "slowest": plan.program.slowest,
-        "schedule": _schedule(plan.program) if plan.program.is_pipeline else None,
+        "schedules": [_schedule(x.program) for x in plans if x.program.is_pipeline],
         "afterPins": pins.stages_flag(plan.program),
         "resplit": changed.resplit if changed else {},
         "otherName": changed and changed.other_name,
@@ -61,7 +66,7 @@ def _ops(plan: PlanData, outline: Outline) -> dict[str, Any]:
     for index, op in enumerate(outline.ops):
         entry = {
             "name": printable(op.name),
-            "card": distinct.number(cards.of(index)),
+            "card": distinct.number(card := cards.of(index)),
             "source": sources.number(op.source),
             "from": [outline.index[edge.op] for edge in op.inputs],
             "leader": outline.leader[index],
@@ -69,7 +74,10 @@ def _ops(plan: PlanData, outline: Outline) -> dict[str, Any]:
         if (glob := pins.inside_quotes(pins.pattern(whole_name(op.name)))) != entry["name"]:
             entry["glob"] = glob
         if op.stages:
-            entry["stages"] = stages_text(op.stages)
+            entry |= {"stages": op.stages, "where": stages_text(op.stages)}
+        if any(card.stored):
+            chains = (weight_chain(plan.program, edge.op) for edge in op.inputs)
+            entry["weights"] = [outline.index[x[0].name] if x else None for x in chains]
         ops.append(entry)
     twins = {}
     for leader, group in outline.twins.items():
@@ -86,8 +94,10 @@ def _ops(plan: PlanData, outline: Outline) -> dict[str, Any]:
 
 
 def _card(card: Card) -> dict[str, Any]:
-    nested = ("inputs", "outputs", "strategies")
-    return card._asdict() | {key: [item._asdict() for item in getattr(card, key)] for key in nested}
+    nested = ("inputs", "stored", "outputs", "strategies")
+    return card._asdict() | {
+        key: [item and item._asdict() for item in getattr(card, key)] for key in nested
+    }
 
 
 def _pictures(plan: PlanData, outline: Outline) -> dict[str, Any]:

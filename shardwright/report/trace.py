@@ -7,7 +7,8 @@ from typing import Any
 
 from planner.plan.program import BUBBLE, COPIES, HOST_COPIES, RECOMPUTE, Event, PlanData, Program
 from planner.plan.words import kind_text, memory_parts, printable, splits_text
-from shardwright.report.overview import overlapped_lane, purpose_text, summed_text
+from shardwright.report.costs import purpose_text
+from shardwright.report.overview import overlapped_lane, summed_text
 from shardwright.report.pipeline import schedule
 
 _LANES = "phase", "compute", "communication", "overlapped"

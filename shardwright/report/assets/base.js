@@ -2,7 +2,8 @@
 
 const $ = (id) => document.getElementById(id);
 const plan = JSON.parse($("data").textContent);
-const devices = product(plan.mesh);
+const devices = product(plan.mesh); // of one stage
+const HAS_ADDRESS = location.protocol !== "about:"; // a notebook's frame has none
 
 function product(numbers) {
   return numbers.reduce((a, b) => a * b, 1);
@@ -58,6 +59,10 @@ function opLink(op, text = plan.ops[op].name) {
   return h("button", { class: "link", "data-op": op }, breakable(text));
 }
 
+function fragmentOf(op) {
+  return `#${new URLSearchParams({ op: plan.ops[op].name })}`;
+}
+
 function moduleOf(op) {
   const name = plan.ops[op].name;
   return name.slice(0, name.lastIndexOf(":"));
@@ -86,7 +91,7 @@ function inUnits(amount, units, step) {
 const formatMicroseconds = (time) => inUnits(time * 1000, ["ns", "us", "ms", "s"], 1000);
 const formatBytes = (size) => inUnits(size, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"], 1024);
 
-/** Ranks fill the mesh in row-major order. */
+/** Ranks fill each stage's mesh in row-major order. */
 function coordinatesOf(rank) {
   return plan.mesh.map((size, axis) => Math.floor(rank / product(plan.mesh.slice(axis + 1))) % size);
 }

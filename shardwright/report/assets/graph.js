@@ -62,7 +62,7 @@ const NODE_TYPES = {
       node.calls.map(([kind, size]) => h("span", { class: "inside" }, h("b", {}, kind), ` ${size} inside`)),
       marks(node, ops),
     ];
-    const style = plan.ops[op].from.length || node.time ? "" : "source";
+    const style = node.is_source ? "source" : "";
     return { ops, op, content, style, tip: plan.ops[op].name, act: () => choose(op) };
   },
   folder(node, scope) {
@@ -162,17 +162,21 @@ function inspectOnly(op) {
   inspect(op, markSelection()?.ops ?? [op]);
 }
 
-/** On a narrow screen the inspector lies under the graph, so its heading is brought into sight. */
+/** Shows the op that the reader asked for. The address names it, so a reload or a link finds it. */
 function choose(op) {
   inspectOnly(op);
-  $("inspector").querySelector(".chips").scrollIntoView({ block: "nearest" });
+  if (HAS_ADDRESS) history.replaceState(null, "", fragmentOf(op));
+  if ($("inspector").offsetTop > $("viewport").offsetTop) {
+    $("inspector").parentElement.scrollIntoView(); // on a narrow screen, it lies under the graph
+    $("inspector").querySelector(".chips").scrollIntoView({ block: "nearest" });
+  }
 }
 
 /** Opens the scope that holds an op, and selects it there. */
 function select(op) {
   const hadFocus = $("viewport").contains(document.activeElement);
   if (homeOf[op] !== shown.scope) drawScope(homeOf[op]);
-  inspectOnly(op);
+  choose(op);
   const { element } = markSelection();
   panTo(element);
   if (hadFocus) element.focus({ preventScroll: true });
@@ -182,7 +186,7 @@ function select(op) {
 function enter(number) {
   const left = shown.scope;
   drawScope(number);
-  inspectOnly(plan.scopes[number].costliest);
+  choose(plan.scopes[number].costliest);
   const folder = shown.nodes.find((node) => node.copies?.includes(left));
   (folder?.element ?? $("viewport")).focus({ preventScroll: true });
   if (folder) panTo(folder.element);
@@ -195,7 +199,7 @@ function switchCopy(number) {
   drawScope(number);
   setScale(scale);
   $("viewport").scrollTo(scrollLeft, scrollTop);
-  inspectOnly(plan.scopes[number].ops[place] ?? plan.scopes[number].costliest);
+  choose(plan.scopes[number].ops[place] ?? plan.scopes[number].costliest);
   $("trail").querySelector("select").focus({ preventScroll: true });
 }
 

@@ -72,7 +72,7 @@ function strategiesPart(op, { strategies }) {
       "p",
       { class: "muted small" },
       strategies.length > 1
-        ? "Each is priced for this one op in a whole step, with all others left as planned. A pin lets the search move them too."
+        ? "Each is priced for this one op in a whole step, overlapped collectives included, with all others left as planned. A pin lets the search move them too."
         : "On this mesh, there is no other way to slice this op.",
       times.some((time) => time < times[0] * (1 - 1e-6)) &&
         " A faster one lost to the memory limit, the mode, a pin, or the rule that repeated blocks are split alike.",
@@ -80,38 +80,50 @@ function strategiesPart(op, { strategies }) {
   ];
 }
 
-function tensorPart(tensor, role, title, choose) {
+/** `role` is "stored" for a weight, "in" or "out". `first` is the stage's first device. */
+function tensorPart(tensor, role, title, first, choose) {
   const reshards = tensor.reshards.map((text) =>
     h("p", { class: text.includes("local") ? "step local" : "step" }, `${role === "in" ? "before" : "after"}: ${text}`),
   );
   const held = tensor.shape.length ? heldIndices(tensor, inspected.device) : "the scalar";
+  const holds = `Device ${inspected.device} ${role === "stored" ? "stores" : "holds"} `;
   return h(
     "li",
-    { class: "tensor" },
+    { class: `tensor ${role}` },
     h("p", {}, h("b", {}, role), " ", title),
     h("p", { class: "detail" }, `${tensor.dtype} [${tensor.shape.join(", ")}]: ${tensor.holding}`),
     role === "in" && reshards,
-    slicePicture(tensor, inspected.device, choose),
-    h("p", { class: "detail" }, `Device ${inspected.device} holds `, h("code", { class: "indices" }, held)),
-    role === "out" && reshards,
+    slicePicture(tensor, inspected.device, first, choose),
+    h("p", { class: "detail" }, holds, h("code", { class: "indices" }, held)),
+    role !== "in" && reshards,
   );
 }
 
 function tensorsPart(op, card) {
-  const list = h("ul");
-  const oninput = () => input.validity.valid && input.value && choose(input.valueAsNumber);
-  const input = h("input", { type: "number", min: 0, max: devices - 1, oninput });
-  function choose(device) {
-    input.value = inspected.device = device;
-    const link = (from) => opLink(from, relativeTo(moduleOf(op), plan.ops[from].name));
-    replaceContent(
-      list,
-      card.inputs.map((tensor, at) => tensorPart(tensor, "in", link(plan.ops[op].from[at]), choose)),
-      card.outputs.map((tensor) => tensorPart(tensor, "out", null, choose)),
-    );
+  const { from, weights, stages = [0] } = plan.ops[op];
+  const [list, fault] = [h("ul"), h("p", { class: "caution", id: "device-fault", role: "alert" })];
+  const runsOn = (device) => Number.isInteger(device) && stages.includes(Math.floor(device / devices));
+  const [min, max] = [stages[0] * devices, (stages.at(-1) + 1) * devices - 1];
+  const input = h("input", { type: "number", min, max, oninput: () => show(input.valueAsNumber) });
+  const choose = (device) => show((input.value = device));
+  const link = (other) => opLink(other, relativeTo(moduleOf(op), plan.ops[other].name));
+
+  function show(device) {
+    const spans = stages.map((stage) => listDevices(range(devices).map((rank) => stage * devices + rank)));
+    input.setAttribute("aria-invalid", !runsOn(device));
+    fault.textContent = runsOn(device) ? "" : `Give one of the devices that run this op: ${spans.join(", ")}.`;
+    if (!runsOn(device)) return replaceContent(list);
+    inspected.device = device;
+    const part = (tensor, role, title) => tensorPart(tensor, role, title, device - (device % devices), choose);
+    const inputs = card.inputs.map((tensor, at) => {
+      const stored = card.stored[at];
+      const title = [link(from[at]), stored && h("span", { class: "muted" }, " a copy of that weight")];
+      return [stored && part(stored, "stored", link(weights[at])), part(tensor, "in", title)];
+    });
+    replaceContent(list, inputs, card.outputs.map((tensor) => part(tensor, "out", null)));
   }
-  choose(inspected.device);
-  return [h("h4", {}, "Who holds which slice", h("label", {}, "Device", input)), list];
+  choose(runsOn(inspected.device) ? inspected.device : min + (inspected.device % devices));
+  return [h("h4", {}, "Who holds which slice", h("label", {}, "Device", input)), fault, list];
 }
 
 function sourcePart(op) {
@@ -160,8 +172,13 @@ function inspect(op, members) {
   const hadFocus = $("inspector").contains(document.activeElement);
   replaceContent(
     $("inspector"),
-    h("h3", {}, breakable(plan.ops[op].name)),
-    h("p", { class: "chips" }, chips(card.splits), h("code", { id: "strategy" }, card.strategy), markTags([plan.ops[op].stages ?? [], card.marks].flat())),
+    h(
+      "div",
+      { class: "heading" },
+      h("h3", {}, breakable(plan.ops[op].name)),
+      HAS_ADDRESS && h("button", { onclick: () => copy(new URL(fragmentOf(op), location.href).href) }, "Copy link"),
+    ),
+    h("p", { class: "chips" }, chips(card.splits), h("code", { id: "strategy" }, card.strategy), markTags([plan.ops[op].where ?? [], card.marks].flat())),
     otherPlanPart(op),
     plan.withoutRule.includes(op) && h("p", { class: "caution" }, "It has no rule, so it is replicated."),
     sourcePart(op) || null,

@@ -1,9 +1,16 @@
 // Starts the parts of the page, and joins them: any op's name leads to it in the graph.
 
 function goTo(op) {
-  select(op);
   $("graph").scrollIntoView();
+  select(op);
   markSelection().element.focus({ preventScroll: true });
+}
+
+function followAddress() {
+  const name = new URLSearchParams(location.hash.slice(1)).get("op");
+  const op = plan.ops.findIndex((each) => each.name === name);
+  if (op >= 0) goTo(op);
+  else if (name !== null) notify(`The link names ${name}, and this plan has no such op.`);
 }
 
 document.addEventListener("click", (event) => {
@@ -29,5 +36,7 @@ drawMesh();
 startGraph();
 startSearch();
 startTimeline();
-startPipeline();
+startPipelines();
+followAddress();
+addEventListener("hashchange", followAddress);
 document.documentElement.dataset.ready = "";

@@ -2,6 +2,8 @@
 
 const MOST_NODES_DRAWN = 4;
 const DEVICES_IN_A_ROW = 8;
+const FIRST_DRAWN = plan.slowest * devices; // the picture is of the slowest stage
+const DRAWN_IN_A_NODE = Math.min(plan.devicesPerNode, devices);
 
 function groupAlong(axis, rank) {
   const stride = product(plan.mesh.slice(axis + 1));
@@ -9,17 +11,19 @@ function groupAlong(axis, rank) {
   return range(plan.mesh[axis]).map((index) => first + index * stride);
 }
 
+/** `node` counts from the stage's first. */
 function drawNode(node) {
-  const count = plan.devicesPerNode;
+  const count = DRAWN_IN_A_NODE;
+  const first = FIRST_DRAWN + node * count;
   const cells = range(count).map((index) => {
-    const rank = node * count + index;
+    const rank = first + index;
     const title = `device ${rank}, at (${coordinatesOf(rank).join(", ")}) in the mesh`;
     const onpointerenter = () => fillGroups(rank);
     return h("span", { class: "device", "data-rank": rank, title, onpointerenter }, String(rank));
   });
   const style = `grid-template-columns: repeat(${Math.min(count, DEVICES_IN_A_ROW)}, 1fr)`;
   const size = count < DEVICES_IN_A_ROW ? " small" : "";
-  return h("div", { class: `machine${size}` }, `node ${node}`, h("div", { style }, cells));
+  return h("div", { class: `machine${size}` }, `node ${Math.floor(first / plan.devicesPerNode)}`, h("div", { style }, cells));
 }
 
 function fillGroups(rank) {
@@ -33,15 +37,15 @@ function fillGroups(rank) {
 }
 
 function drawMesh() {
-  const nodes = devices / plan.devicesPerNode;
+  const nodes = devices / DRAWN_IN_A_NODE;
   for (const picture of document.querySelectorAll("[data-axis]")) {
-    const group = groupAlong(Number(picture.dataset.axis), 0);
-    const touched = group.map((rank) => Math.floor(rank / plan.devicesPerNode));
+    const group = groupAlong(Number(picture.dataset.axis), FIRST_DRAWN);
+    const touched = group.map((rank) => Math.floor((rank - FIRST_DRAWN) / DRAWN_IN_A_NODE));
     const fitsAll = nodes <= (plan.mesh.length > 2 ? 2 : MOST_NODES_DRAWN);
     const shown = fitsAll ? range(nodes) : [...new Set([...touched, 1])].slice(0, 2);
     const rest = nodes - shown.length;
     const more = `and ${rest} more node${rest > 1 ? "s" : ""}; the group is ${listDevices(group)}`;
     replaceContent(picture, shown.map(drawNode), rest > 0 && h("span", { class: "muted small" }, more));
   }
-  fillGroups(0);
+  fillGroups(FIRST_DRAWN);
 }

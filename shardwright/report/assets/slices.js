@@ -71,14 +71,14 @@ function caption(cuts, most) {
   return segments > most ? `${dims}, first ${most} of ${segments}` : dims;
 }
 
-/** The last split dimension runs across, and any others run down. */
-function slicePicture(tensor, rank, choose) {
+/** The last split dimension runs across, and any others run down. `first` is the stage's first device. */
+function slicePicture(tensor, rank, first, choose) {
   const cuts = cutsOf(tensor);
   const [down, across] = [cuts.slice(0, -1), cuts.slice(-1)];
   const [rows, columns] = [bands(down, MOST_CELLS_DOWN), bands(across, MOST_CELLS_ACROSS)];
   const axes = cuts.flatMap((cut) => cut.shards.map((shard) => shard.axis));
   const holders = new Map();
-  for (const device of range(devices)) {
+  for (let device = first; device < first + devices; device++) {
     const coordinates = coordinatesOf(device);
     const key = String(axes.map((axis) => coordinates[axis]));
     holders.set(key, [...(holders.get(key) ?? []), device]);

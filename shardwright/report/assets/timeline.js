@@ -98,7 +98,7 @@ function timeTicks(start, length, width) {
   const least = (length * 96) / Math.max(width, 96);
   const power = 10 ** Math.floor(Math.log10(least));
   const step = [1, 2, 5, 10].map((factor) => factor * power).find((size) => size >= least);
-  const [unit, scale] = stepEnd >= 1e4 || step >= 1e3 ? ["ms", 1e3] : ["us", 1];
+  const [unit, scale] = start + length >= 1e4 || step >= 1e3 ? ["ms", 1e3] : ["us", 1];
   const digits = clamp(-Math.floor(Math.log10(step / scale) + 1e-9), 0, 9);
   const ticks = [];
   for (let at = Math.ceil(start / step); share(at * step) * width < width - 64; at++) {

@@ -7,9 +7,9 @@ import networkx as nx
 import pytest
 
 from shardwright.plans import Plan
-from shardwright.report.diagram import BOX, FOLDER, PORT, diagram
+from shardwright.report.graph.diagram import BOX, FOLDER, PORT, diagram
+from shardwright.report.graph.tangles import layers_crossed, tangled
 from shardwright.report.outline import Outline
-from shardwright.report.tangles import layers_crossed, tangled
 
 
 @pytest.mark.parametrize("every_op", [False, True])

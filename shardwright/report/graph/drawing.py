@@ -4,8 +4,8 @@ from typing import Any
 
 import graphlay
 
-from shardwright.report.diagram import BOX, CALLS, FOLDER, Diagram, Node
-from shardwright.report.tangles import layers_crossed
+from shardwright.report.graph.diagram import BOX, CALLS, FOLDER, Diagram, Node
+from shardwright.report.graph.tangles import layers_crossed
 
 # In pixels, after the type sizes in graph.css. Text that still doesn't fit is cut short there.
 _TITLE_LETTER, _SMALL_LETTER = 7.3, 6.6

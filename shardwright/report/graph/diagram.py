@@ -21,11 +21,11 @@ from planner.plan.words import (
     split_words,
     stages_text,
 )
-from shardwright.report.boxes import boxes, communicating, main_op, stages_crossed
-from shardwright.report.details import marks_of, work_s
+from shardwright.report.details import marks_of
+from shardwright.report.graph.boxes import boxes, communicating, main_op, stages_crossed
+from shardwright.report.graph.tangles import tangled
 from shardwright.report.outline import Outline, Scope, span_name
 from shardwright.report.summary import checkpointing_mark
-from shardwright.report.tangles import tangled
 
 BOX, FOLDER, CALLS, PORT = "box", "folder", "calls", "port"
 
@@ -47,12 +47,13 @@ class Node(NamedTuple):
     target: int
     title: str = ""
     note: str = ""
-    time: str = ""
+    time: str = ""  # its compute in a step
     splits: tuple[str, ...] = ()
     ops: tuple[int, ...] = ()
     calls: tuple[CallLabel, ...] = ()
     copies: int = 1
     marks: tuple[str, ...] = ()
+    is_source: bool = False
 
 
 class Arrow(NamedTuple):
@@ -155,7 +156,7 @@ class _DiagramBuilder:
         note = note.removesuffix("#1")
         if others:
             note = f"{note} +{others}" if note else f"+{counted(others, 'op')}"
-        time_s = sum(work_s(op) + op.optimizer_s for op in ops)
+        time_s = self._outline.time_of(members).compute_s
         sizes = Counter[str]()
         for call in (call for op in ops for call in inner_collectives(self._outline.program, op)):
             sizes[call.kind] += call.bytes
@@ -164,11 +165,12 @@ class _DiagramBuilder:
             self._place[self._outline.index[shown.name]],
             printable(title),
             printable(note),
-            format_seconds(time_s) if time_s and shown.kind not in SOURCES else "",
+            format_seconds(time_s) if time_s else "",
             split_words(shown.splits),
             tuple(self._place[index] for index in members),
             tuple(CallLabel(kind_text(kind), format_bytes(n), "") for kind, n in sizes.items()),
             marks=self._stage_mark([shown]) + _box_marks(shown, ops),
+            is_source=shown.kind in SOURCES,
         )
         self._add(node, self._outline.index[shown.name], members)
 
@@ -182,7 +184,7 @@ class _DiagramBuilder:
             number,
             printable(span_name([self._relative(copy.module.path) for copy in copies])),
             each + (calls or f"{counted(len(typical), 'op')}, no collectives"),
-            format_seconds(sum(self._ops[index].time_s for index in members)),
+            format_seconds(self._outline.time_of(members).compute_s),
             split_words(_main_splits(typical)),
             copies=len(copies),
             marks=self._stage_mark(typical) + block_marks(typical),

@@ -1,0 +1,1 @@
+"""The picture of the graph: its boxes, its arrows and their layout."""

@@ -5,6 +5,7 @@ owns it, so the state at any moment is a sum over the start of that log.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -61,7 +62,8 @@ def peak_holders(
     return tuple((index, Memory(*parts)) for index, parts in enumerate(held) if any(parts))
 
 
-_Change = tuple[Op | None, int, int]  # an owner, a kind, and bytes
+_Owner = Op | None | dict[Op, int]  # coalesced weights share a buffer in proportion to their sizes
+_Change = tuple[_Owner, int, int]  # with a kind, and bytes
 
 
 class _Moment(tuple[int, ...]):
@@ -75,16 +77,26 @@ def _by_owner(moment: Parts, rows: dict[Op | None, int]) -> Parts:
     assert isinstance(moment, _Moment)
     parts = [0] * (KINDS * (len(rows) + 1))
     for owner, kind, size in moment.log[: moment.length]:
-        parts[KINDS * rows.get(owner, 0) + kind] += size
+        for op, share in _shares(owner, size):
+            parts[KINDS * rows.get(op, 0) + kind] += share
     parts[TEMPORARIES] += sum(with_allowance(moment)) - sum(moment)
     return tuple(parts)
+
+
+def _shares(owner: _Owner, size: int) -> Iterable[tuple[Op | None, int]]:
+    """They add up to `size`, and those of `-size` are their negatives."""
+    if not isinstance(owner, dict):
+        return [(owner, size)]
+    sign, total = -1 if size < 0 else 1, sum(owner.values()) or 1
+    ends = (abs(size) * x // total for x in itertools.accumulate(owner.values(), initial=0))
+    return zip(owner, (sign * (b - a) for a, b in itertools.pairwise(ends)), strict=True)
 
 
 class _LoggingTracker(MemoryTracker):
     def __init__(self) -> None:
         super().__init__()
         self.log: list[_Change] = []
-        self.owner: Op | None = None  # of what is allocated next
+        self.owner: _Owner = None  # of what is allocated next
         self._fullest = self.now()
 
     def allocator(self) -> Callable[[int, int], Block]:
@@ -133,11 +145,13 @@ class _OwnedSimulation(MemorySimulation):
         return None
 
     def _each(self, transfer: ir.Transfer) -> Iterator[tuple[Edge, EdgeBytes]]:
+        sizes = {}
         for edge, needs in super()._each(transfer):
-            self.tracker.owner = self._step.stage.whole.producer[carried(edge)]
+            self.tracker.owner = op = self._step.stage.whole.producer[carried(edge)]
+            sizes[op] = self._assignment.paths[edge][0].bytes
             yield edge, needs
-        if len(transfer.edges) > 1:  # the buffer that coalesced weights share
-            self.tracker.owner = None
+        if len(sizes) > 1:
+            self.tracker.owner = sizes
 
     def _message_bytes(self, each: ir.Send | ir.Receive) -> Iterator[int]:
         for op, size in zip(each.ops, super()._message_bytes(each), strict=True):

@@ -23,11 +23,11 @@ from planner.plan.words import (
     split_words,
     stages_text,
 )
-from shardwright.report.costs import purpose_text
+from shardwright.report.costs import purpose_text, roles
 from shardwright.report.details import marks_of, strategy_of
-from shardwright.report.outline import Outline, span_name
+from shardwright.report.outline import Outline
 from shardwright.report.overview import TIE, time_parts
-from shardwright.report.summary import checkpointing_text, figures, gathered_tensors, opening
+from shardwright.report.summary import figures, gathered_tensors, opening
 
 _TOTALS = "step", "peak", "CPU offload"
 
@@ -95,11 +95,11 @@ def difference(
     times = _compared(parts_s, format_seconds, seconds_change)
     memories = _compared(sizes, format_bytes, bytes_change)
     resplit = {
-        index: _side(b, b.by_name.get(op.name))
+        index: _side(b, [op.name])
         for index, op in enumerate(a.ops)
         if _sliced(a, op) != _sliced(b, b.by_name.get(op.name))
     }
-    changes = _changes(outline, b, resplit)
+    changes = _changes(first, second, outline, resplit)
     other_bytes = -saved - sum(change.memory_bytes for change in changes)
     rows = _settings(first, second), times, memories
     has_stages = a.is_pipeline or b.is_pipeline
@@ -182,7 +182,6 @@ def _options(plan: PlanData) -> dict[str, str]:
     program = plan.program
     resharded = sum(counts[RESHARD_AFTER_FORWARD] for counts in gathered_tensors(program))
     return {
-        "cluster": printable(plan.cluster.name),
         "stages": str(program.stage_count),
         "mesh": mesh_text(program.mesh),
         "mode": plan.mode,
@@ -192,7 +191,6 @@ def _options(plan: PlanData) -> dict[str, str]:
         "compiled": "yes" if plan.compiled else "no",
         "precision": plan.precision or "the model's",
         "micro-batches": str(program.micro_batches),
-        "recompute": checkpointing_text(plan) or "none",
         "reshard after forward": counted(resharded, "tensor"),
     }
 
@@ -203,13 +201,18 @@ def _batch_text(program: Program) -> str:
     return str(list(shapes[0])) if shapes else "none"
 
 
-def _changes(outline: Outline, other: Program, resplit: dict[int, OpSide | None]) -> list[OpChange]:
+def _changes(
+    first: PlanData, second: PlanData, outline: Outline, resplit: dict[int, OpSide | None]
+) -> list[OpChange]:
     """A row for each group of ops that changes, and for other work; the largest change first."""
-    program, outlines = outline.program, (outline, Outline(other))
+    programs = program, other = first.program, second.program
+    role_of = dict(zip(other.by_name, roles(second, Outline(other)), strict=True))
+    role_of |= zip(program.by_name, roles(first, outline), strict=True)
     groups: defaultdict[Hashable, list[str]] = defaultdict(list)
     for name in program.by_name | other.by_name:
-        leaders = tuple(x.leader[x.index[name]] if name in x.index else None for x in outlines)
-        groups[leaders].append(name)
+        ops = ((each, each.by_name.get(name)) for each in programs)
+        sides = (op and (op.splits, strategy_of(each, op), marks_of(op)) for each, op in ops)
+        groups[role_of[name], *sides].append(name)
 
     changes, was_s, now_s = [], _times_s(program), _times_s(other)
     for names in groups.values():
@@ -217,9 +220,8 @@ def _changes(outline: Outline, other: Program, resplit: dict[int, OpSide | None]
         size = _memory_bytes(other, names) - _memory_bytes(program, names)
         index = outline.index.get(names[0])
         if size or abs(time_s) > 1e-12 or index is None or index in resplit:
-            typical = names[len(names) // 2]  # the first and last blocks meet other neighbours
-            was, now = (_side(each, each.by_name.get(typical)) for each in (program, other))
-            name = printable(span_name(names))
+            was, now = (_side(each, names) for each in programs)
+            name = role_of[names[0]] if len(names) > 1 else printable(names[0])
             changes.append(OpChange(name, index, len(names), was, now, time_s, size))
     for name in was_s | now_s:  # what is left belongs to no op
         if abs(time_s := now_s[name] - was_s[name]) > 1e-12:
@@ -243,11 +245,14 @@ def _memory_bytes(program: Program, names: list[str]) -> int:
     return sum(op.memory.total_bytes * len(op.stages or (0,)) for op in ops) // program.stage_count
 
 
-def _side(program: Program, op: PlannedOp | None) -> OpSide | None:
-    if op is None:
+def _side(program: Program, names: Sequence[str]) -> OpSide | None:
+    if not (ops := [program.by_name[name] for name in names if name in program.by_name]):
         return None
+    op = ops[len(ops) // 2]  # the first and last blocks meet other neighbours
     calls = count_calls(op.collectives())
-    marks = tuple(filter(None, (stages_text(op.stages), *marks_of(op))))
+    marks = tuple(
+        filter(None, (stages_text(x for each in ops for x in each.stages), *marks_of(op)))
+    )
     return OpSide(split_words(op.splits), strategy_of(program, op), calls, marks)
 
 

@@ -82,8 +82,7 @@ def expert_lines(plan: PlanData) -> Iterator[str]:
     """A sentence or two on each sharding, and then on the load imbalance that is assumed."""
     found = expert_shardings(plan.program)
     for sharding, ops in found.items():
-        layers = len({op.module for op in ops}) if sharding.is_padded else len(ops)
-        yield f"In {counted(layers, 'layer')}, {placement_text(sharding, ops)}"
+        yield f"In {counted(_layer_count(sharding, ops), 'layer')}, {placement_text(sharding, ops)}"
     if any(sharding.parts > 1 and not sharding.is_padded for sharding in found):
         yield (
             f"Time and memory assume that the busiest device gets {EXPERT_IMBALANCE} times the "
@@ -159,7 +158,8 @@ def expert_maps(outline: Outline) -> Iterator[ExpertMap]:
 
 def _facts(sharding: ExpertSharding, ops: list[PlannedOp]) -> dict[str, str]:
     facts = {
-        "experts": str(sharding.experts),
+        "layers": str(_layer_count(sharding, ops)),
+        "experts a layer": str(sharding.experts),
         "expert parallel": f"{sharding.parts}-way, on {axes_text(sharding.axes)}",
         "experts a device": _share_text(sharding),
     }
@@ -172,6 +172,10 @@ def _facts(sharding: ExpertSharding, ops: list[PlannedOp]) -> dict[str, str]:
         facts["exposed"] = format_seconds(sum(call.time_s for call in calls))
         facts["total"] = format_seconds(sum(call.time_s + call.hidden_s for call in calls))
     return facts
+
+
+def _layer_count(sharding: ExpertSharding, ops: list[PlannedOp]) -> int:
+    return len({op.module for op in ops}) if sharding.is_padded else len(ops)
 
 
 def _share_text(sharding: ExpertSharding) -> str:

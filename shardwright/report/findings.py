@@ -48,8 +48,8 @@ def _about_the_plan(plan: PlanData) -> Iterator[Finding]:
     if best and best.step_time_s < plan.step_time_s * (1 - TIE):
         yield Finding(
             f"{best.style} is predicted to be faster",
-            f"It takes {format_seconds(best.step_time_s)} a step. The mode, a pin or a fixed mesh "
-            "kept the search from it.",
+            f"It takes {format_seconds(best.step_time_s)} a step. A pin or a fixed option, such "
+            "as the mode or the stages, kept the search from it.",
         )
     program = plan.program
     if program.is_pipeline:

@@ -38,6 +38,7 @@ def page_data(
     return {
         "mesh": plan.program.mesh,
         "devicesPerNode": plan.cluster.devices_per_node,
+        "stageDevicesPerNode": plan.pipeline.stage_cluster.devices_per_node,
         **_ops(plan, outline),
         **_pictures(plan, outline),
         "timelines": [_timeline(outline, stage.events) for stage in plan.program.stages],

@@ -48,19 +48,28 @@ def peak_rows(plan: PlanData, outline: Outline) -> dict[str, list[PeakRow]]:
     paths = {op: names[op].rpartition(":")[0].split(".") for op in held}
     modules: list[PeakRow] = []
     for depth in range(1, max(map(len, paths.values())) + 1):
-        cut = {op: ".".join(path[:depth]) or "the model's own" for op, path in paths.items()}
+        cut = {op: ".".join(path[:depth]) for op, path in paths.items()}
         deeper = [row for row, _ in rows(cut)]
         least_bytes = _NOTICEABLE * program.memory.total_bytes
         if modules and sum(row.memory.total_bytes > least_bytes for row in deeper) > _MOST_ROWS:
             break
         modules = deeper
+    modules = [_with_own_ops_marked(row, modules) for row in modules]
     tensors = [
         row._replace(repeats=len(ops), detail=_tensor_text(outline, ops[0]))
         for row, ops in rows({op: names[op] for op in held})
     ]
     rest = Memory(*map(operator.sub, program.memory.parts, _sum(held.values()).parts))
-    unowned = PeakRow("no op's", None, rest, 1, _unowned_text(plan))
+    unowned = PeakRow("belongs to no op", None, rest, 1, _unowned_text(plan))
     return {"module": [*_largest(modules), unowned], "tensor": [*_largest(tensors), unowned]}
+
+
+def _with_own_ops_marked(row: PeakRow, modules: list[PeakRow]) -> PeakRow:
+    """A module whose submodules have rows of their own stands for only its own ops."""
+    if not row.name:
+        return row._replace(name="the model's own ops")
+    is_split = any(other.name.startswith(f"{row.name}.") for other in modules)
+    return row._replace(name=f"{row.name}, its own ops") if is_split else row
 
 
 def _sum(memories: Iterable[Memory]) -> Memory:
@@ -83,7 +92,7 @@ def _tensor_text(outline: Outline, op: int) -> str:
 def _unowned_text(plan: PlanData) -> str:
     parts = (
         "the allowance for small tensors",
-        "buffers of collectives and the optimizer",
+        "gradient buckets, the optimizer's temporaries",
         "messages between stages" * plan.program.is_pipeline,
         "the call's outputs" * bool(plan.outputs and plan.outputs.held_bytes),
     )

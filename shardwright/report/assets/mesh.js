@@ -3,7 +3,7 @@
 const MOST_NODES_DRAWN = 4;
 const DEVICES_IN_A_ROW = 8;
 const FIRST_DRAWN = plan.slowest * devices; // the picture is of the slowest stage
-const DRAWN_IN_A_NODE = Math.min(plan.devicesPerNode, devices);
+const DRAWN_IN_A_NODE = plan.stageDevicesPerNode;
 
 function groupAlong(axis, rank) {
   const stride = product(plan.mesh.slice(axis + 1));

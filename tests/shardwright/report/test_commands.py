@@ -94,7 +94,9 @@ def test_explain_sums_a_modules_ops(run, plan, subject, ops):
     inside = [op for op in plan.program.ops if re.match(ops, op.name)]
     text = run("explain", "a.json", subject)[1]
     assert text.startswith(f"{subject}: {len(inside)} ops")
-    assert f"Predicted time: {format_seconds(sum(op.time_s for op in inside))}" in text
+    own = [event for event in plan.program.stages[0].events if re.match(ops, event.op)]
+    assert f"Predicted time: {format_seconds(sum(event.time_s for event in own))}" in text
+    assert f"{format_seconds(sum(event.hidden_s for event in own))} more is overlapped" in text
 
 
 def test_explain_gives_an_ops_source_and_pins_quoted_for_a_shell(run, shell_words):

@@ -44,6 +44,7 @@ def test_the_page_shows_the_same_and_its_times_add_up(visit, run, folder, layer)
     assert run("report", "experts.json", "-o", "experts.html")[0] == 0
     page, (op, held) = visit(folder / "experts.html"), layer
     assert homes_in(page.locator("#experts").inner_text()) == held
+    expect(page.get_by_role("link", name="Experts")).to_be_visible()
     expect(page.locator("#experts")).to_contain_text("assume that the busiest device")
     (step_s,) = values(page, "[data-figure=step_time_s]")
     assert sum(values(page, ".costs data")) == pytest.approx(step_s, rel=1e-9)

@@ -5,19 +5,31 @@ import itertools
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from playwright.sync_api import expect
 
+import shardwright
 from costmodel.layout import slices
 from costmodel.units import format_bytes, format_seconds
 from executor.comm.blocks import take
 from shardwright.plans import Plan
+from shardwright.report.costs import costliest_collectives, costliest_ops
+from shardwright.report.outline import Outline
 from tests.shardwright.report import job
 
 ROOT = Path(__file__).parents[3]
+# Whether the page, and each card with its tables, stays within its width.
+FITS = """[document.documentElement, ...document.querySelectorAll(".card, .card td")].every(
+  (box) => box.scrollWidth <= box.clientWidth + 1)"""
+PANEL_IS_IN_SIGHT = """["h3", ".facts"].every((part) => {
+  const { top, bottom } = document.querySelector(`#inspector ${part}`).getBoundingClientRect();
+  return top >= 0 && bottom <= innerHeight;
+})"""
 
 
 def select(page, name):
@@ -34,6 +46,11 @@ def copy_pin(page, offer):
 
 def values(page, selector):
     return page.locator(selector).evaluate_all("all => all.map((data) => Number(data.value))")
+
+
+def seconds(text):
+    amount, unit = text.split() or (0, "s")
+    return float(amount) * {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}[unit]
 
 
 def input_slices(plan, name):
@@ -109,6 +126,17 @@ def test_the_figures_are_the_summarys_the_parts_add_up_and_the_mesh_shows_its_gr
     assert sum(values(page, "#step-time dd data")) == step_s
     assert sum(values(page, ".costs data")) == step_s
     assert sum(values(page, "#peak-memory dd data")) == summary["peak_memory_bytes"]
+    for by in "module", "tensor":
+        assert sum(values(page, f"#peak-by-{by} data")) == summary["peak_memory_bytes"]
+    assert sum(values(page, "#graph-times data")) == step_s
+    exposed_s = pytest.approx(sum(values(page, "#step-time div:has([data-count]) dd data")))
+    assert sum(values(page, "#axis-times data")) == exposed_s
+    assert sum(values(page, "#costly-calls data")) == exposed_s
+    drawn_s = sum(map(seconds, page.locator(".node .time").all_inner_texts()))
+    assert drawn_s == pytest.approx(values(page, "#graph-times data")[0], rel=0.005)
+    expect(page.locator("#timeline .legend").last.locator("span")).to_have_count(6)
+    for line in str(plan).splitlines()[1:7]:  # the summary's opening
+        expect(page.locator("#verdict")).to_contain_text(line.partition(":")[2].strip())
     counts = page.locator("#costly-calls td:nth-child(2)").all_inner_texts()
     assert sum(int(count[1:]) for count in counts) == sum(summary["collectives"].values())
     for card in "#step-time", "#peak-memory", "#baselines", "#timeline":
@@ -135,6 +163,36 @@ def test_a_device_is_said_to_hold_the_slice_that_the_executor_gives_it(visit, pl
                 held = held.index_select(dim, torch.cat([torch.arange(*pair) for pair in ends]))
         assert torch.equal(held, take(whole, [], made.layout, (0, 1), mesh, coordinates))
         assert set(tensor.locator(".held").all_inner_texts()) == {str(device)}
+
+
+def test_a_gathered_weight_is_shown_as_it_is_stored_too(visit, run, folder, lean_plan):
+    assert run("report", "lean.json", "-o", "lean.html")[0] == 0
+    page = visit(folder / "lean.html")
+    select(page, "blocks.1.0:linear#1")
+    page.get_by_label("Device", exact=True).fill("1")
+    stored, used = page.locator(".stored").first, page.locator(".stored + .in").first
+    expect(stored).to_contain_text(re.compile(r"weight.*float32 \[32, 16\]"))
+    expect(stored.locator(".indices")).to_have_text(re.compile(r"\[16:32, :\]|\[:, 8:16\]"))
+    expect(used).to_contain_text("bfloat16 [32, 16]: full size")
+    assert "stored as blocks.1.0:weight" in run("explain", "lean.json", "blocks.1.0:linear#1")[1]
+
+
+def test_a_reload_or_a_link_finds_the_op_and_a_phone_shows_its_panel(visit):
+    page, name = visit(width=390), f"odd.{job.SHELL}:linear#1"
+    select(page, name)
+    assert page.evaluate(PANEL_IS_IN_SIGHT)
+    page.get_by_role("button", name="Copy link").click()
+    expect(page.locator("#notice")).to_contain_text("Copied")
+    link = page.evaluate("navigator.clipboard.readText()")
+    page.locator(".node.folder").click()
+    page.locator("[title='blocks.0.up:linear#1']").click()
+    page.reload()
+    expect(page.locator("#inspector h3")).to_have_text("blocks.0.up:linear#1")
+    page.goto(link)
+    expect(page.locator("#inspector h3")).to_have_text(name)
+    assert page.evaluate(PANEL_IS_IN_SIGHT) and page.evaluate(FITS)
+    page.goto(f"{link}%")
+    expect(page.locator("#notice")).to_contain_text("this plan has no such op")
 
 
 def test_edges_carry_their_collectives_and_warnings_lead_to_their_ops(visit, plan):
@@ -288,9 +346,10 @@ def test_a_copied_pin_is_quoted_for_a_shell(visit, run, shell_words, module):
 def test_two_plans_show_what_differs_and_the_changes_add_up(visit, run, folder, plan, other_plan):
     assert run("report", "a.json", "b.json", "-o", "both.html")[0] == 0
     page, (a, b) = visit(folder / "both.html"), (plan.summary(), other_plan.summary())
-    expect(page.locator("h1")).to_contain_text(
-        f"b.json is predicted to take {format_seconds(b['step_time_s'])} a step"
-    )
+    faster = "a" if a["step_time_s"] < b["step_time_s"] else "b"
+    expect(page.locator("h1")).to_contain_text(f"{faster}.json is predicted to be faster")
+    expect(page.locator("#cautions")).to_have_count(0)
+    expect(page.locator("#openings")).to_contain_text(format_seconds(b["step_time_s"]))
     expect(page.locator(".figures tr", has_text="mode")).to_have_text("modefsdp+tensordata")
     change_s = b["step_time_s"] - a["step_time_s"]
     assert sum(values(page, "[data-label=time] data")) == pytest.approx(change_s, rel=1e-9)
@@ -301,6 +360,35 @@ def test_two_plans_show_what_differs_and_the_changes_add_up(visit, run, folder, 
     other = page.locator("#inspector p.chips", has_text="b.json").locator("code").inner_text()
     assert ast.literal_eval(other) == input_slices(other_plan, "blocks.0.up:linear#1")
     expect(page.locator(".node[aria-current=true] .mark")).to_have_text("≠")
+
+
+def test_two_plans_are_ranked_by_throughput_and_other_sizes_are_noticed(run):
+    def saved(file, rows, width):
+        model, batch = torch.nn.Linear(width, width), (torch.ones(rows, width),) * 2
+        found = shardwright.plan(model, batch, cluster="1xH100", loss_fn=F.mse_loss)
+        found.save(file)
+        return found.step_time_s
+
+    def compared(*files):
+        assert run("report", *files, "-o", "both.html")[0] == 0
+        return Path("both.html").read_text(encoding="utf-8")
+
+    assert saved("few.json", 8, 1024) < saved("many.json", 4096, 1024) < saved("wide.json", 8, 8192)
+    text = compared("few.json", "many.json")
+    assert "<h1>many.json is predicted to be faster" in text and "The batches differ" in text
+    assert "different models" not in text
+    assert "different models, of 1.05M and 67.1M parameters" in compared("few.json", "wide.json")
+
+
+def test_collectives_rank_alike_however_the_blocks_are_folded(lean_plan):
+    ops = [
+        replace(op, recomputed=False) if op.module.startswith("blocks.1") else op
+        for op in lean_plan.program.ops
+    ]
+    unfolded = replace(lean_plan, program=replace(lean_plan.program, ops=tuple(ops)))
+    for ranking in costliest_collectives, costliest_ops:
+        first, second = (ranking(each, Outline(each.program)) for each in (lean_plan, unfolded))
+        assert first == second
 
 
 def test_a_plan_displays_itself_in_a_notebook(visit, plan, tmp_path):

@@ -14,7 +14,7 @@ from torch import nn
 import shardwright
 from costmodel.units import format_bytes
 from tests.shardwright.report import job
-from tests.shardwright.report.test_page import OVERLAPS, copy_pin, select, values
+from tests.shardwright.report.test_page import FITS, OVERLAPS, copy_pin, select, values
 
 STAGES, MICRO_BATCHES = job.PIPED["stages"], job.PIPED["micro_batches"]
 
@@ -70,6 +70,10 @@ def test_the_page_shows_the_schedule_and_each_stages_timeline(visit, run, folder
     page.locator("#schedule .part-forward").nth(2).hover()
     expect(page.locator("#pass")).to_contain_text("Stage 0, forward of micro-batch 3")
     expect(page.locator("#schedule .followed")).to_have_count(2 * STAGES)
+    page.locator("#schedule").focus()
+    for key in "Home", "ArrowRight", "ArrowDown", "ArrowDown", "ArrowLeft":
+        page.keyboard.press(key)
+    expect(page.locator("#pass")).to_contain_text("Stage 2, forward of micro-batch 1")
 
     for stage in 0, STAGES - 1:
         page.locator(f"[data-stage='{stage}']").click()
@@ -80,6 +84,15 @@ def test_the_page_shows_the_schedule_and_each_stages_timeline(visit, run, folder
     select(page, "blocks.7.2:linear#1")
     (stage,) = program.by_name["blocks.7.2:linear#1"].stages
     expect(page.locator("#inspector .mark").first).to_have_text(f"stage {stage}")
+    device = page.get_by_label("Device", exact=True)
+    expect(device).to_have_value(str(2 * stage))
+    assert stage and set(re.findall(r"\d+", page.locator(".cells").last.inner_text())) == {
+        str(2 * stage),
+        str(2 * stage + 1),
+    }
+    device.fill("0")
+    expect(page.locator("#device-fault")).to_contain_text(f"{2 * stage},{2 * stage + 1}.")
+    expect(page.locator(".tensor")).to_have_count(0)
     assert copy_pin(page, page.locator(".offer").first).endswith(f" --stages {STAGES}")
     page.set_viewport_size({"width": 360, "height": 820})
     page.wait_for_function("() => document.documentElement.scrollWidth === 360")
@@ -92,6 +105,16 @@ def test_the_changes_to_a_pipeline_add_up(visit, run, folder, piped_plan, lean_p
     assert sum(values(page, "[data-label=time] data")) == pytest.approx(b.time_s - a.time_s)
     change_bytes = b.memory.total_bytes - a.memory.total_bytes
     assert sum(values(page, "[data-label=memory] data, #other-memory data")) == change_bytes
+
+    expect(page.locator("#pipeline h2")).to_contain_text("Pipeline of piped.json")
+    expect(page.locator("#schedule .part-backward")).to_have_count(STAGES * MICRO_BATCHES)
+    warnings = re.findall(r"Warning: (.*?)\. ", run("explain", "piped.json")[1])
+    assert warnings
+    for title in warnings:
+        expect(page.locator("#warnings")).to_contain_text(f"piped.json {title}")
+    for width in 1366, 800, 390:
+        page.set_viewport_size({"width": width, "height": 820})
+        page.wait_for_function(f"() => {FITS}")
 
 
 def test_an_interleaved_plan_shows_each_virtual_stage(visit, run, folder):

@@ -39,6 +39,12 @@ class Pipeline:
         forwards = warm_up(position % self.stages, self.stages, self.virtual_stages, micro_batches)
         return forwards / self.virtual_stages if self.virtual_stages > 1 else forwards
 
+    def mean_in_flight(self, stages: range, micro_batches: int) -> float:
+        """The harmonic mean over these stages, for any count of virtual stages up to its own."""
+        ends = self, replace(self, virtual_stages=min(self.virtual_stages, 2))
+        least = [min(each.in_flight(stage, micro_batches) for each in ends) for stage in stages]
+        return len(least) / sum(1 / each for each in least)
+
     def bubble(self, micro_batches: int) -> float:
         """The time for which even stages wait, as a share of the time for which they work."""
         turns = max(self.stages - 1, self.depth - 1 - (self.virtual_stages - 1) * micro_batches)

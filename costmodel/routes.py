@@ -118,6 +118,17 @@ class Routes:
             total_s, here = total_s + total_s[here, goals], here[here, goals]
         return total_s
 
+    def beside_longest_s(self, sources: Sequence[Layout], targets: Sequence[Layout]) -> np.ndarray:
+        """Each path's time without its longest reshard, as matrices for forward and backward."""
+        here, goals = np.broadcast_arrays(*np.ix_(self._indices(sources), self._indices(targets)))
+        total_s, longest_s = np.zeros((2, 2, *here.shape))
+        while ((after := self._next_hop[here, goals]) != here).any():
+            both_s, forward_s = self._distance[here, after], self._forward_s[here, after]
+            hop_s = np.array([forward_s, both_s - forward_s])
+            longest_s = np.where(both_s > longest_s.sum(axis=0), hop_s, longest_s)
+            total_s, here = total_s + hop_s, after
+        return np.asarray(total_s - longest_s)
+
     def gather_latencies_s(
         self, sources: Sequence[Layout], targets: Sequence[Layout], most_bytes: int
     ) -> np.ndarray:

@@ -316,7 +316,14 @@ class Graph:
         return Graph(*concrete((self.ops, self.spans)), self.micro_batches)
 
     def of_kind(self, kind: str) -> list[Op]:
-        return [op for op in self.ops if op.kind == kind]
+        return list(self._by_kind.get(kind, ()))
+
+    @functools.cached_property
+    def _by_kind(self) -> dict[str, list[Op]]:
+        found: dict[str, list[Op]] = {}
+        for op in self.ops:
+            found.setdefault(op.kind, []).append(op)
+        return found
 
     @functools.cached_property
     def is_partly_eager(self) -> bool:

@@ -103,14 +103,13 @@ class SegmentChain:
     def least_sends_s(self, pipeline: Pipeline, count: int) -> float:
         """The least that sends add to a step: each is the smallest message, split perfectly.
 
-        Compute may hide some of each, but not while the pipeline fills and drains. An interleaved
-        one is taken to have the fewest virtual stages.
+        Compute may hide some of each, but not while the pipeline fills and drains.
         """
         size, stages = self._least_bytes / count / pipeline.stage_cluster.devices, pipeline.stages
-        virtual, exposed = min(pipeline.virtual_stages, 2), 1 - pipeline.cluster.device.overlap
-        times_s = (pipeline.send_rate(at).time_s(size) for at in range(stages * virtual - 1))
+        virtual, exposed = pipeline.virtual_stages, 1 - pipeline.cluster.device.overlap
+        times_s = [pipeline.send_rate(at).time_s(size) for at in range(stages)] * virtual
         turns = exposed * count + (stages - 1) / virtual
-        return 2 * sum(times_s) * turns / stages if size else 0.0
+        return 2 * sum(times_s[:-1]) * turns / stages if size else 0.0
 
     def starts(self, stages: int) -> np.ndarray:
         """The first segment of each span; negative where there is no such span."""

@@ -6,24 +6,24 @@ pipeline, a higher count is opened only when the one before lacks memory. A pipe
 way, from its highest count, which has the smallest bubble.
 """
 
-import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from costmodel.mesh import Mesh
 from costmodel.pipeline import Pipeline
-from planner.search.candidates import CandidatePlan, estimate
+from planner.search.candidates import TIE, CandidatePlan, estimate
 from planner.search.coefficients import estimated_bytes
 from planner.search.lagrangian import Lagrangian, pipeline_bound_s, time_multipliers
 from planner.search.primal_recovery import leanest, recover
 from planner.search.spaces import Space
 from planner.solver import Deadline
 
-NOTICEABLE = 1e-6  # a later, more intricate plan must be faster by this share
+NOTICEABLE = 1e-6  # a later plan must be faster by this share
 _WORTHWHILE = 0.002  # the gain that a branch must promise
-_WORTH_A_PIPELINE = 0.03  # over a plan with none: its bound leaves out that cuts are uneven
+_WORTH_A_PIPELINE = 0.05  # over a plan with none: its bound leaves out that cuts are uneven
+_MOST_UNEVENNESS = 1.15  # that one pipeline's cuts are taken to foretell for the deeper ones
 _MOST_SHORTFALL = 1.01  # of the best plan behind its branch's estimate, that others are excused
 _MOST_RECOVERED = 4  # branches, once a plan fits
 _MOST_FRUITLESS = 8  # and while none does
@@ -31,7 +31,6 @@ _MOST_SMALLEST = 2  # branches whose leanest plans are tried when nothing else f
 _MOST_DOUBT = 1.25  # how far behind its bound an estimate may put a branch
 
 Reporter = Callable[[CandidatePlan | None, float], None]  # takes the best plan and the bound
-_Queue = list[tuple[float, int, Iterator[float]]]  # a heap of (hope_s, age, a branch's work)
 
 
 @dataclass(frozen=True)
@@ -49,12 +48,9 @@ def branch_and_bound(
     deadline: Deadline,
     seeds: Sequence[CandidatePlan] = (),
     report: Reporter = lambda best, bound_s: None,
-    *,
-    refines: bool = True,
 ) -> Explored:
     """Searches `space`, with `seeds` as the plans to beat. It overruns only until a plan fits."""
-    tree = _Tree(space, limit_bytes, deadline, report)
-    tree.offer(*seeds)
+    tree = _Tree(space, limit_bytes, deadline, report, seeds)
     pipelines = tree.open(space.deeper())  # now, so that the bound covers them from the start
     for meshes in space.tiers():
         tree.explore(tree.open(meshes))
@@ -67,11 +63,20 @@ def branch_and_bound(
             tree.offer(*recover(plan.problem, None, tree.bound_s, limit_bytes, deadline))
             break
     found, best = tree.explored(), tree.best
-    if refines and best and best.fits and not best.balance:
-        tree.explore(tree.open(space.finer(best), best.problem.count))
-        if tree.best and tree.best.rank.beats(best.rank, _WORTHWHILE):  # or keep the simpler mesh
+    if best and best.fits:
+        tree.explore(tree.open(space.finer(best), best.problem.count), TIE)
+        if tree.best and tree.best.rank.beats(best.rank, TIE):
             return tree.explored()
     return found
+
+
+def explore_meshes(
+    space: Space, meshes: Sequence[Mesh], rival: CandidatePlan, deadline: Deadline
+) -> Explored:
+    """Searches only these meshes of `space`, for a plan that is clearly faster than `rival`."""
+    tree = _Tree(space, rival.limit_bytes, deadline, lambda best, bound_s: None, [rival])
+    tree.explore(tree.open(meshes), TIE)
+    return tree.explored()
 
 
 def smallest(
@@ -100,20 +105,25 @@ def smallest(
 @dataclass(eq=False)
 class _Branch:
     mesh: Mesh
-    pipeline: (
-        Pipeline  # if it is interleaved, the branch has all lower counts of virtual stages too
-    )
+    pipeline: Pipeline  # an interleaved one stands for all lower counts of virtual stages too
     count: int
     priced_count: int  # of the graph that bounds it; one problem serves all of a mesh's counts
     bound_s: float
     opens_next: bool  # whether the mesh's next count is yet to be opened
+    hope_s: float = 0.0  # the best time that its work so far still promises
+    work: Iterator[float] = field(init=False)
 
 
 class _Tree:
-    """The state of the search: a queue of branches by their bounds, and the best plan so far."""
+    """The state of the search: the branches with work left, and the best plan so far."""
 
     def __init__(
-        self, space: Space, limit_bytes: int, deadline: Deadline, report: Reporter
+        self,
+        space: Space,
+        limit_bytes: int,
+        deadline: Deadline,
+        report: Reporter,
+        seeds: Sequence[CandidatePlan],
     ) -> None:
         self._space, self._workload = space, space.workload
         self._limit_bytes, self._deadline, self._report = limit_bytes, deadline, report
@@ -122,9 +132,11 @@ class _Tree:
         self.feasible: list[Mesh] = []  # that have any plan, whether or not it fits
         self._hopes: dict[CandidatePlan, float] = {}
         self._warm_starts: dict[int, Lagrangian] = {}  # the last pipeline's, by its inner axis
+        self._unevenness: dict[int, float] = {}  # by stages: a plan's time over that of even cuts
         self._branches: list[_Branch] = []
-        self._queue: _Queue = []
+        self._queue: list[_Branch] = []
         self._recovered = 0
+        self.offer(*seeds)
 
     @property
     def bound_s(self) -> float:
@@ -143,47 +155,63 @@ class _Tree:
     def explored(self) -> Explored:
         return Explored(self.best, tuple(self.candidates), self.bound_s)
 
-    def open(self, meshes: Sequence[Mesh], only_count: int | None = None) -> _Queue:
-        """A queue of each mesh's first branch."""
-        self._queue = []
+    def open(self, meshes: Sequence[Mesh], only_count: int | None = None) -> list[_Branch]:
+        """Each mesh's first branch for each schedule."""
+        found = []
         for mesh in meshes:
-            count = only_count or self._workload.base.count
-            first = self._space.counts(mesh)[-1] if self._is_pipeline(mesh) else count
+            count = first = only_count or self._workload.base.count
+            if self._is_pipeline(mesh) and not only_count:
+                first = self._space.counts(mesh)[-1]
             for pipeline in self._space.pipelines(mesh):
-                floor_s = self._floor_s(pipeline, first)
-                self._open(_Branch(mesh, pipeline, first, count, floor_s, not only_count))
-        return self._queue
+                found += self._opened(_Branch(mesh, pipeline, first, count, 0.0, not only_count))
+        return found
 
-    def explore(self, queue: _Queue) -> None:
+    def explore(self, branches: list[_Branch], least_gain: float = _WORTHWHILE) -> None:
         """Works on the most promising branch until none is worth it."""
-        self._queue, self._recovered = queue, 0
-        while self._queue and self._goes_on():
-            _, order, work = heapq.heappop(self._queue)
-            if (hope_s := next(work, math.inf)) < math.inf:
-                heapq.heappush(self._queue, (hope_s, order, work))
+        self._queue, self._recovered = branches, 0
+        while self._queue:
+            branch = min(self._queue, key=self._expected_s)
+            if not self._is_worth(branch, least_gain):
+                break
+            branch.hope_s = next(branch.work, math.inf)
+            if branch.hope_s == math.inf:
+                self._queue.remove(branch)
             self._report(self.best, self.bound_s)
 
-    def _goes_on(self) -> bool:
+    def _expected_s(self, branch: _Branch) -> float:
+        """Of meshes that tie, the simplest goes first."""
+        handicap = 1 + NOTICEABLE * len(branch.mesh.shape)
+        return branch.hope_s * self._unevenness_of(branch) * handicap
+
+    def _unevenness_of(self, branch: _Branch) -> float:
+        """More stages are cut no more evenly than fewer were."""
+        known = (x for stages, x in self._unevenness.items() if stages <= branch.pipeline.stages)
+        return max(known, default=1.0)
+
+    def _is_worth(self, branch: _Branch, least_gain: float) -> bool:
         if not self.best or not self.best.fits:
             return self._recovered < _MOST_FRUITLESS
         # Plans fall a little short of their branches' estimates, so compare estimate with estimate.
         time_s = self.best.time_s
         to_beat_s = min(max(self._hopes.get(self.best, time_s), time_s / _MOST_SHORTFALL), time_s)
-        hope_s, age, _ = self._queue[0]
-        adds_stages = self._branches[age - 1].pipeline.stages > 1 and not self.best.balance
-        is_promising = (
-            hope_s < (1 - (_WORTH_A_PIPELINE if adds_stages else _WORTHWHILE)) * to_beat_s
-        )
+        stages, cuts = branch.pipeline.stages, self.best.balance
+        if stages > 1 and not cuts:
+            least_gain = _WORTH_A_PIPELINE
+        elif cuts and stages == cuts.pipeline.stages and self.best in self._hopes:
+            like_s = self._hopes[self.best] * self._unevenness_of(branch)  # as loose a bound
+            to_beat_s = min(to_beat_s, like_s * _MOST_SHORTFALL)
+        is_promising = self._expected_s(branch) < (1 - least_gain) * to_beat_s
         return is_promising and self._recovered < _MOST_RECOVERED and not self._deadline.expired()
 
-    def _open(self, branch: _Branch) -> None:
+    def _opened(self, branch: _Branch) -> list[_Branch]:
         pipeline = branch.pipeline
         if branch.count < pipeline.stages and pipeline != self._space.pipeline(branch.mesh):
-            return  # with so few micro-batches, interleaving only adds sends
+            return []  # with so few micro-batches, interleaving only adds sends
+        floor_s = self._workload.floor_s(pipeline, branch.count, self._limit_bytes)
+        branch.hope_s = branch.bound_s = max(branch.bound_s, floor_s)
+        branch.work = self._work(branch)
         self._branches.append(branch)
-        handicap = 1 + NOTICEABLE * len(branch.mesh.shape)  # of meshes that tie, the simplest wins
-        work = (hope_s * handicap for hope_s in self._work(branch))
-        heapq.heappush(self._queue, (branch.bound_s, len(self._branches), work))
+        return [branch]
 
     def _work(self, branch: _Branch) -> Iterator[float]:
         """A coroutine: does one piece of work, and yields the best time that may still come."""
@@ -221,7 +249,7 @@ class _Tree:
                 self._warm_starts[mesh.shape[-1]] = bounding
             yield branch.bound_s
 
-        if is_pipeline and bounding.lacks_memory:
+        if is_pipeline and branch.pipeline.virtual_stages == 1 and bounding.lacks_memory:
             branch.bound_s = max(branch.bound_s, pipeline_bound_s(bounding, limit_bytes, deadline))
             yield branch.bound_s
 
@@ -238,6 +266,9 @@ class _Tree:
             self._hopes |= dict.fromkeys(plans, hope_s)
             self._recovered += 1
             self.offer(*plans)
+            if plans and plans[0].fits and (cuts := plans[0].balance):
+                known = self._unevenness.get(cuts.pipeline.stages, _MOST_UNEVENNESS)
+                self._unevenness[cuts.pipeline.stages] = min(known, cuts.time_s / cuts.even_s)
             if plans and plans[0].lacks_memory:
                 self._open_next(branch, bounding.free_bound_s)
 
@@ -250,17 +281,8 @@ class _Tree:
         if self._is_pipeline(mesh):
             later, bound_s = [count for count in counts[::-1] if count < branch.count], 0.0
         for count in later[:1]:
-            bound_s = max(bound_s, self._floor_s(branch.pipeline, count))
-            self._open(_Branch(mesh, branch.pipeline, count, branch.priced_count, bound_s, True))
+            following = _Branch(mesh, branch.pipeline, count, branch.priced_count, bound_s, True)
+            self._queue += self._opened(following)
 
     def _is_pipeline(self, mesh: Mesh) -> bool:
         return self._space.pipeline(mesh).stages > 1
-
-    def _floor_s(self, pipeline: Pipeline, count: int) -> float:
-        """A branch's first bound: one device's time split perfectly, with bubble and sends."""
-        devices = pipeline.stage_cluster.devices
-        serial, stages = self._workload.serial(pipeline.cluster), pipeline.stages
-        passes_s = max(serial.passes_s / devices, count * serial.launches_s)
-        rest_s = (serial.time_s - serial.passes_s) / devices
-        sends_s = self._workload.least_sends_s(pipeline, count)
-        return (passes_s * (1 + pipeline.bubble(count)) + rest_s) / stages + sends_s

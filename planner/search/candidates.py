@@ -21,6 +21,7 @@ from planner.pipeline.placement import place, virtual_counts
 from planner.pipeline.stages import Stages, only_stage
 from planner.plan.program import Program
 from planner.rewrites.abridging import Twin
+from planner.search.coefficients import MOMENTS
 from planner.search.knapsack import Knapsack
 from planner.search.memory_options import Decisions, MemoryOptions, StageOptions
 from planner.search.problem import Choices, ShardingProblem
@@ -32,6 +33,7 @@ from planner.step.assemble import assemble
 from planner.step.communicators import communicators
 from planner.step.timing import time_with_copies_s, timeline
 
+TIE = 0.01  # of the plans that are within this share of the fastest, the simplest wins
 _MOST_CORNERS = 4
 _HOPELESS = 1.5  # of the limit: an average stage's estimate at which memory options are surely due
 
@@ -64,6 +66,7 @@ class CandidatePlan:
     peak_bytes: int
     capacity_bytes: float  # the knapsack's, as the simulator corrected it; inf if it doesn't bind
     error_bytes: float  # what the peak and the communicators take beyond the additive estimate
+    s_per_byte: float  # what more memory would gain, at most
     balance: Balance | None = None  # a pipeline's cuts
 
     @property
@@ -108,7 +111,7 @@ def estimate(
     )
     in_stage = StageOptions(options, only_stage(folded.graph, assignment), twins, folded.copies)
     knapsack = Knapsack(folded.analysis, [in_stage], folded.copies, {})
-    used = communicators([knapsack.step(knapsack.fastest)], pipeline.stages)
+    used = communicators([knapsack.step(knapsack.fastest)], pipeline)
     reserved_bytes = problem.workload.reserved_bytes(used, pipeline.cluster, problem.mesh.shape)
     room_bytes, balance = limit_bytes - reserved_bytes, None
     if pipeline.stages == 1:
@@ -125,8 +128,9 @@ def estimate(
     error_bytes = 0 if balance and fits else peak_bytes - max(size_bytes, in_stage.base[-1])
     capacity_bytes = math.inf if counts == knapsack.fastest and fits else size_bytes
     figures = time_s, peak_bytes, capacity_bytes, reserved_bytes + error_bytes
+    worth = float(multipliers[MOMENTS].sum())
     return CandidatePlan(
-        problem, assignment, options, limit_bytes, reserved_bytes, *figures, balance
+        problem, assignment, options, limit_bytes, reserved_bytes, *figures, worth, balance
     )
 
 
@@ -185,7 +189,8 @@ def simulate(candidate: CandidatePlan) -> SimulatedPlan:
         planned = _chain(problem.workload, pipeline).stages_by_name(balance.ends)
         placement = place(analysis.graph, pipeline.depth, planned)
         # Stages that share a block or a weight must agree, so the shortest of memory goes first.
-        order, capacity_bytes = balance.levels.argsort(kind="stable").tolist(), math.inf
+        order = balance.levels.argsort(kind="stable").tolist()
+        capacity_bytes = candidate.limit_bytes if candidate.lacks_memory else math.inf
     assignment = _unabridged(candidate.assignment, analysis, twins)
     stages = Stages(analysis.graph, assignment, pipeline, placement)
     options = {
@@ -200,6 +205,9 @@ def simulate(candidate: CandidatePlan) -> SimulatedPlan:
             counts = knapsack.fit(candidate.limit_bytes - reserved_bytes, capacity_bytes)
             steps[at], peaks[at] = knapsack.steps(counts), knapsack.peaks(counts)
             decided = knapsack.decisions(counts)
+            if capacity_bytes < math.inf:  # the next stage's estimate is likely to err alike
+                spare_bytes = candidate.limit_bytes - reserved_bytes - knapsack.peak_bytes(counts)
+                capacity_bytes = knapsack.size_bytes(counts) + spare_bytes
         in_order = [steps[x][turn] for turn in range(pipeline.virtual_stages) for x in numbers]
         program = assemble(analysis, in_order, [peaks[x] for x in numbers])
         used = problem.workload.reserved_bytes(

@@ -28,6 +28,7 @@ from costmodel.routes import Routes
 from planner.graph.kinds import INPUT
 from planner.search.folding import EdgeState, Multiplicity, OpState
 from planner.sharding.pricing import CostKey, price
+from planner.sharding.saved_tensors import EdgeTraits
 from planner.sharding.strategies import Strategy
 from planner.step.prefetch import SMALL_BYTES
 
@@ -39,9 +40,12 @@ TOTALS = 10
 # An edge's policies, the leanest first. For a sharded weight they are ZeRO-3, ZeRO-2 and ZeRO-1.
 RESHARD, KEEP, ACCUMULATE = POLICIES = range(3)
 RULED_OUT = 1e30  # seconds for a policy that can't apply; inf would turn a measure of 0 into NaN
-# A reshard's measures: its times, its bytes before and after, the same again only if it makes the
-# tensor larger, and two flags. All are 0 where the layouts are the same.
-_FORWARD_S, _BACKWARD_S, _BEFORE, _AFTER, _UNGROWN, _GROWN, _GROWS, _SHRINKS = _MEASURES = range(8)
+# A reshard's measures: its times, and the parts of those that can't overlap; its bytes before and
+# after, and the same again only if it makes the tensor larger; and two flags. All are 0 where the
+# layouts are the same.
+RESHARD_MEASURES = 10
+_FORWARD_S, _BACKWARD_S, _BLOCKING_FORWARD_S, _BLOCKING_BACKWARD_S = range(4)
+_BEFORE, _AFTER, _UNGROWN, _GROWN, _GROWS, _SHRINKS = range(4, RESHARD_MEASURES)
 
 _UNIT = np.eye(TOTALS)
 _IN_BACKWARD = _UNIT[PEAK_OP] + _UNIT[LARGEST_UNIT]
@@ -66,6 +70,23 @@ class StepTerms(NamedTuple):
     @property
     def stage_share(self) -> np.ndarray:
         return np.where(_UNIT[TRANSIENT], 1, 1 / self.stages)
+
+
+class OpKind(NamedTuple):
+    """What ops share whose measures count alike."""
+
+    makes_weight: bool  # in full for every micro-batch
+    is_input: bool
+    is_offloaded: bool
+    is_dropped: bool
+    is_repeated: bool
+    number: Multiplicity
+
+    @staticmethod
+    def of(state: OpState, number: Multiplicity, is_weight: bool) -> "OpKind":
+        op = state.cost_key.op
+        own = is_weight and bool(op.target), op.kind == INPUT, bool(op.uploaded_as)
+        return OpKind(*own, state.is_dropped, state.is_repeated, number)
 
 
 class EdgeKind(NamedTuple):
@@ -111,30 +132,27 @@ def op_measures(
 
 
 @functools.lru_cache(maxsize=16384)
-def op_coefficients(
-    state: OpState, number: Multiplicity, is_weight: bool, terms: StepTerms, temporaries: float
-) -> np.ndarray:
+def op_coefficients(kind: OpKind, terms: StepTerms, temporaries: float) -> np.ndarray:
     """The totals for one unit of each of an op's measures.
 
-    An op that `is_weight` computes one, in full for every micro-batch. The optimizer's step
-    allocates `temporaries` copies of the gradients.
+    The optimizer's step allocates `temporaries` copies of the gradients.
     """
-    op, count, total = state.cost_key.op, terms.micro_batches, number.total
-    scale, temporaries = count / terms.priced_count, 0 if op.uploaded_as else temporaries
-    runs, share = (scale, 1.0) if is_weight and op.target else (1.0, 1 / scale)
+    number, count, total = kind.number, terms.micro_batches, kind.number.total
+    scale, temporaries = count / terms.priced_count, 0 if kind.is_offloaded else temporaries
+    runs, share = (scale, 1.0) if kind.makes_weight else (1.0, 1 / scale)
     with_bubble = terms.bubble_factor * _UNIT[EXPOSED]
     forward, backward = (
         total * runs * (with_bubble - (_UNIT[one] + (count - 1) * _UNIT[others]) / count)
         for one, others in ((FIRST_FORWARD, LATER_FORWARDS), (LAST_BACKWARD, EARLIER_BACKWARDS))
     )
     exposed, stored = total * _UNIT[EXPOSED], total * (_IN_BACKWARD + _UNIT[OPTIMIZER_STEP])
-    if op.kind == INPUT:
+    if kind.is_input:
         saved = stored
-    elif state.is_dropped:
+    elif kind.is_dropped:
         saved = share * total / terms.regions * _UNIT[TRANSIENT]
     else:
         saved = share * (_saved(number, terms) + (total - number.before_peak_op) * _UNIT[TRANSIENT])
-    repeats = state.is_repeated and not is_weight  # a weight's needn't, if its reshard is kept
+    repeats = kind.is_repeated and not kind.makes_weight  # that needn't, if its reshard is kept
     return terms.stage_share * np.array(
         [
             forward + repeats * backward,
@@ -157,7 +175,8 @@ def reshard_measures(
 ) -> tuple[np.ndarray, np.ndarray]:
     """A row for each measure with a column for each pair of layouts; and the pairs' whole times.
 
-    A small all-gather may share its latency among up to `coalesced` weights.
+    A small all-gather may share its latency among up to `coalesced` weights. That is 0 for what
+    is never prefetched. Of a prefetched path, only the longest collective overlaps.
     """
     times_s, forward_s = routes.times_s(sources, targets), routes.forward_s(sources, targets)
     before, after = routes.local_bytes(sources)[:, None], routes.local_bytes(targets)
@@ -168,8 +187,9 @@ def reshard_measures(
         shared_s = routes.gather_latencies_s(sources, targets, SMALL_BYTES) * (1 - 1 / coalesced)
         forward_s, backward_s = forward_s - shared_s[0], backward_s - shared_s[1]
     sizes = before * moves, after * moves, before * grows, after * grows
-    measures = np.array([forward_s, backward_s, *sizes, grows, moves & ~grows])
-    return measures.reshape(len(_MEASURES), -1), times_s
+    blocking_s = routes.beside_longest_s(sources, targets) if coalesced else 0 * np.array(sizes[:2])
+    measures = np.array([forward_s, backward_s, *blocking_s, *sizes, grows, moves & ~grows])
+    return measures.reshape(RESHARD_MEASURES, -1), times_s
 
 
 def less_gains(measures: np.ndarray, gains_s: np.ndarray) -> np.ndarray:
@@ -182,7 +202,7 @@ def less_gains(measures: np.ndarray, gains_s: np.ndarray) -> np.ndarray:
 @functools.lru_cache(maxsize=16384)
 def reshard_coefficients(kind: EdgeKind, terms: StepTerms) -> np.ndarray:
     """The totals for one unit of each of a reshard's measures, indexed [policy, measure, total]."""
-    found = np.zeros((len(POLICIES), len(_MEASURES), TOTALS))
+    found = np.zeros((len(POLICIES), RESHARD_MEASURES, TOTALS))
     (_add_weight if kind.is_weight else _add_activation)(kind, terms, found)
     found *= terms.stage_share
     if not kind.state.is_dropped:
@@ -207,12 +227,9 @@ def _add_activation(kind: EdgeKind, terms: StepTerms, found: np.ndarray) -> None
 def _add_weight(kind: EdgeKind, terms: StepTerms, found: np.ndarray) -> None:
     traits, number, count = kind.state.traits, kind.number, terms.micro_batches
     resharded, kept, accumulated = found
-    first, later, last, earlier = (_traffic(number, each, terms.overlap) for each in PASSES)
-    every_backward = last + (count - 1) * earlier
-    resharded[_FORWARD_S] = first + (count - 1) * later + traits.keeps_copy * every_backward
-    kept[_FORWARD_S] = accumulated[_FORWARD_S] = first
-    resharded[_BACKWARD_S] = kept[_BACKWARD_S] = every_backward
-    accumulated[_BACKWARD_S] = last
+    found[:, [_FORWARD_S, _BACKWARD_S]] = prefetched = _weight_traffic(traits, number, terms)
+    blocking = _weight_traffic(traits, number._replace(overlapped=0), terms)
+    found[:, [_BLOCKING_FORWARD_S, _BLOCKING_BACKWARD_S]] = blocking - prefetched
 
     gradient, throughout = traits.backward * kind.widening, number.total * _IN_BACKWARD
     _keep(kind.state, throughout if count > 1 else traits.keeps_copy * _saved(number, terms), kept)
@@ -225,6 +242,15 @@ def _add_weight(kind: EdgeKind, terms: StepTerms, found: np.ndarray) -> None:
         each[_GROWN, TRANSIENT] += gradient * (number.overlapped == 0)
     resharded[_GROWN, LARGEST_UNIT] += number.regathering * traits.keeps_copy
     resharded[_AFTER, TRANSIENT] += number.overlapped == 0
+
+
+def _weight_traffic(traits: EdgeTraits, number: Multiplicity, terms: StepTerms) -> np.ndarray:
+    """The totals of one second of a weight's reshard, indexed [policy, direction, total]."""
+    first, later, last, earlier = (_traffic(number, each, terms.overlap) for each in PASSES)
+    others = terms.micro_batches - 1
+    every_backward = last + others * earlier
+    every_forward = first + others * later + traits.keeps_copy * every_backward
+    return np.array([(every_forward, every_backward), (first, every_backward), (first, last)])
 
 
 def _keep(state: EdgeState, moments: np.ndarray, found: np.ndarray) -> None:

@@ -101,10 +101,19 @@ class FoldedGraph:
         return Multiplicity(*map(sum, zip(*map(self._multiplicity, members), strict=True)))
 
     def most_coalesced(self, edges: list[Edge]) -> int:
-        """The most weights that could share one coalesced all-gather with any of these edges."""
+        """The most weights that could share an all-gather with these edges; 0 without prefetch."""
         if carried(edges[0]) not in self.graph.weights or not self.multiplicity(edges).overlapped:
-            return 1
-        return max(self._weights_used[self._units.get(op_of(self.graph, x), 0)] for x in edges)
+            return 0
+        units = (self._units.get(op_of(self.graph, edge), 0) for edge in edges)
+        return max(1, *(self._weights_used[unit] for unit in units))
+
+    def stays_put(self, value: Value) -> bool:
+        """Also true of a master weight that is only cast. Its 16-bit copy is cheaper to reshard."""
+        (user, _), *others = self.graph.uses[value]
+        is_cast = not others and bool(user.outputs) and self.graph.is_narrowed_weight(user.output)
+        is_free = self.demands.keys().isdisjoint([user, self.graph.producer[value]])
+        is_master = self.graph.producer[value].kind == PARAMETER
+        return (is_master and is_cast and is_free) or self.analysis.stays_put(value)
 
     def peak_op_bytes(self, strategy: Strategy, mesh: Mesh) -> float:
         """What the peak op's backward allocates: a multiple of its gradients' size.
@@ -200,7 +209,7 @@ class FoldedGraph:
             if uses:
                 op, consumers = graph.producer[value], [(self.node_of[x], at) for x, at in uses]
                 key = self.node_of[op], op.outputs.index(value), tuple(consumers)
-                kind = value in graph.weights, self.analysis.stays_put(value)
+                kind = value in graph.weights, self.stays_put(value)
                 tensor = found.setdefault((key, kind), FoldedTensor(*key))
                 tensor.values.append(value)
                 if len(uses) > 1:

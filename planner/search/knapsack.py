@@ -52,6 +52,8 @@ class Knapsack:
         open_groups = ([x for x in group if x not in decided] for group in options.groups)
         self._groups = list(filter(None, open_groups))
         self._members = [sum(options.copies[x] for x in group) for group in self._groups]
+        taken = (options.costs[x][option] for x, option in decided.items() if x in options.costs)
+        self._base = sum(taken, options.base)[:3]
         self._step_s, self._costs = abs(options.base[0]), list[np.ndarray]()
         for group, members in zip(self._groups, self._members, strict=True):
             costs = np.sum([options.costs[x] for x in group], axis=0) / members
@@ -172,7 +174,7 @@ class Knapsack:
             return self.fastest
         if self.size_bytes(self._lean[0]) >= capacity_bytes:
             return self.leanest
-        room = capacity_bytes - self._options.base[1:3]
+        room = capacity_bytes - self._base[1:]
         return solve_knapsack(self._costs, self._members, room) or self.leanest
 
     def _gains(self, counts: Counts, other: Counts, share: float) -> bool:
@@ -191,7 +193,7 @@ class Knapsack:
 
     def _sums(self, counts: Counts) -> np.ndarray:
         parts = (own @ costs for own, costs in zip(counts, self._costs, strict=True))
-        return np.asarray(sum(parts, self._options.base[:3]))
+        return np.asarray(sum(parts, self._base))
 
     def _at_multiplier(self, s_per_byte: float) -> Counts:
         return self._all([(x @ [1, s_per_byte, s_per_byte]).argmin() for x in self._costs])

@@ -40,6 +40,8 @@ _MOST_REPRICINGS, _MOST_REPRICED = 8, 2  # between two rounds, and the answers t
 _FIRST_PENALTIES = np.array([0.5] * len(MOMENTS) + [0.4] * len(PASSES))
 _MOST_PENALTIES = np.array([1e3] * len(MOMENTS) + [1.0] * len(PASSES))
 _GROWTH = 8
+_MOST_ALONE = 10  # answers that are priced alone
+_PRICE_SCALES = (0.25, 1, 4, 64)  # of memory, at which each of those picks its ZeRO stages
 _SLIGHT = 1e-6
 _STAGE_GROUPS = 4
 
@@ -49,6 +51,14 @@ class Column(NamedTuple):
 
     choices: Choices
     totals: np.ndarray
+
+
+class Alone(NamedTuple):
+    """One answer of the DP with its best memory options, by the additive model."""
+
+    time_s: float
+    choices: Choices
+    multipliers: np.ndarray
 
 
 def time_multipliers(problem: ShardingProblem) -> np.ndarray:
@@ -87,7 +97,8 @@ class Lagrangian:
         self.problem, self.count, self._estimates = problem, count, estimates
         self.limit_bytes = limit_bytes / (1 + ALLOWANCE)
         self._time = time_multipliers(problem)
-        self._set((start.multipliers if start else self._time)[_CONSTRAINTS])
+        first = start.multipliers if start else self._time
+        self.multipliers: np.ndarray = self._with(first[_CONSTRAINTS])
         self.bound_s = -math.inf  # inf once it is clear that nothing fits
         self.free_bound_s = -math.inf  # with unlimited memory, so it holds for higher counts too
         self.best_round = (0.0, 0.0)  # its bound, and its multipliers times the memory limit
@@ -103,6 +114,23 @@ class Lagrangian:
         """The columns that the LP uses, the largest share first."""
         order = np.argsort(-self._shares, kind="stable")
         return [self._columns[at] for at in order if self._shares[at] > _SLIGHT]
+
+    def best_alone(self) -> list[Alone]:
+        """The known strategies by the LP's cost when it may mix only their own memory options.
+
+        A plan has one answer's strategies in all blocks, and the best may be in no mix of the LP's.
+        """
+        problem, levels, found = self.problem, range(len(self.problem.folded.levels)), []
+        prices = [self.multipliers.copy() for _ in _PRICE_SCALES]
+        for each, scale in zip(prices, _PRICE_SCALES, strict=True):
+            each[[TRANSIENT, *MOMENTS]] *= scale
+        latest = dict.fromkeys(x.choices for x in (*self.mixed, *self._columns[::-1]))
+        for choices in itertools.islice(latest, _MOST_ALONE):
+            by_level = [problem.totals(choices, self.count, level) for level in levels]
+            totals = np.array([each.summed(price) for each in by_level for price in prices])
+            mix = self._mix(totals, _MOST_PENALTIES)
+            found.append(Alone(mix.cost * self._unit_s, choices, self._multipliers_of(mix)))
+        return sorted(found, key=lambda each: each.time_s)
 
     def converge(self, deadline: Deadline) -> "Lagrangian":
         self.improve(deadline)
@@ -167,20 +195,28 @@ class Lagrangian:
             self._solve_lp()
 
     def _solve_lp(self) -> Mix:
-        totals = np.array([column.totals for column in self._columns])
-        totals[:, MOMENTS] = estimated_bytes(totals, self._estimates) - self.limit_bytes
-        units = np.array([self.limit_bytes] * len(MOMENTS) + [self._unit_s] * len(PASSES))
-        costs, excesses = totals @ self._time / self._unit_s, totals[:, _CONSTRAINTS] / units
-        excesses -= _SLIGHT / 10  # or a pass that doesn't run could take any multiplier
-        mix = cheapest_mix(costs, excesses, self._penalties)
-        self._shares = mix.shares
-        self._set(mix.multipliers * self._unit_s / units)
+        mix = self._mix(np.array([column.totals for column in self._columns]), self._penalties)
+        self._shares, self.multipliers = mix.shares, self._multipliers_of(mix)
         return mix
 
-    def _set(self, on_constraints: np.ndarray) -> None:
-        self.multipliers = found = self._time.copy()
+    @property
+    def _units(self) -> np.ndarray:
+        return np.array([self.limit_bytes] * len(MOMENTS) + [self._unit_s] * len(PASSES))
+
+    def _mix(self, totals: np.ndarray, penalties: np.ndarray) -> Mix:
+        totals[:, MOMENTS] = estimated_bytes(totals, self._estimates) - self.limit_bytes
+        costs, excesses = totals @ self._time / self._unit_s, totals[:, _CONSTRAINTS] / self._units
+        excesses -= _SLIGHT / 10  # or a pass that doesn't run could take any multiplier
+        return cheapest_mix(costs, excesses, penalties)
+
+    def _multipliers_of(self, mix: Mix) -> np.ndarray:
+        return self._with(mix.multipliers * self._unit_s / self._units)
+
+    def _with(self, on_constraints: np.ndarray) -> np.ndarray:
+        found = self._time.copy()
         found[_CONSTRAINTS] = on_constraints
         found[TRANSIENT] = self._estimates * (found[PEAK_OP] + found[LARGEST_UNIT])
+        return found
 
 
 def pipeline_bound_s(average: Lagrangian, limit_bytes: int, deadline: Deadline) -> float:

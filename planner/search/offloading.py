@@ -5,7 +5,7 @@ device. So it can only win if the same plans, given that room, are faster by mor
 """
 
 import random
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from costmodel import host
@@ -14,15 +14,12 @@ from costmodel.memory import OPTIMIZERS
 from costmodel.mesh import Mesh
 from planner.options import RANDOM, Options
 from planner.rewrites.offload import can_offload, uploaded_dtype
-from planner.search.branch_and_bound import branch_and_bound
-from planner.search.candidates import CandidatePlan
-from planner.search.spaces import Space
+from planner.search.candidates import TIE, CandidatePlan
 from planner.search.workload import SearchWorkload
 from planner.sharding.pricing import price
-from planner.solver import Deadline
 
 _SHARE_OF_RANDOM_PLANS = 0.25
-_LEAST_GAIN = 0.005  # of the step's time, for which a second search is worth its wait
+_MOST_MESHES = 2  # that are searched again with offload
 
 
 class Trade(NamedTuple):
@@ -69,17 +66,23 @@ def trade(workload: SearchWorkload, cluster: Cluster) -> Trade:
     return Trade(added_s, freed_bytes // devices, host_bytes // devices)
 
 
-def may_be_faster(space: Space, cluster: Cluster, best: CandidatePlan, deadline: Deadline) -> bool:
-    """Whether offload could beat `best`, which is the fastest in `space` without it."""
-    workload, problem = space.workload, best.problem
-    is_plain = problem.count == workload.base.count and problem.pipeline.stages == 1
-    if is_plain and not best.lacks_memory and best.peak_bytes < best.limit_bytes / 2:
-        return False
+def promising_meshes(candidates: Sequence[CandidatePlan], cluster: Cluster) -> list[Mesh]:
+    """Of the best few candidates, the meshes on which offload could beat them all.
+
+    A candidate gains at most its price of memory for each byte that is freed. That price doesn't
+    show what fewer micro-batches would gain.
+    """
+    best, *_ = ranked = sorted(candidates, key=lambda each: each.rank)
+    workload = best.problem.workload
     added_s, freed_bytes, host_bytes = trade(workload, cluster)
-    to_beat = replace(best, time_s=(1 - _LEAST_GAIN) * best.time_s - added_s)
+    to_beat_s = best.time_s / (1 + TIE) - added_s
     floor_s = workload.serial(cluster).time_s / cluster.devices
-    if not freed_bytes or to_beat.time_s <= floor_s or not has_room(cluster, host_bytes):
-        return False
-    limit_bytes = best.limit_bytes + freed_bytes
-    roomy = branch_and_bound(space, limit_bytes, deadline, [to_beat], refines=False)
-    return roomy.best is not to_beat
+    if not freed_bytes or to_beat_s <= floor_s or not has_room(cluster, host_bytes):
+        return []
+    meshes = (
+        each.problem.mesh
+        for each in ranked
+        if each.time_s - each.s_per_byte * freed_bytes < to_beat_s
+        or (each is best and each.problem.count > workload.base.count and not each.balance)
+    )
+    return list(dict.fromkeys(meshes))[:_MOST_MESHES]

@@ -41,8 +41,8 @@ def recover(
         start = Lagrangian(problem, problem.count, assumed_bytes, start, estimates=True)
         start.converge(deadline)
         found: list[CandidatePlan] = []
-        for choices in list(dict.fromkeys(column.choices for column in start.mixed))[:_MOST_MIXED]:
-            if found and is_near(start.bound_s):
+        for alone_s, choices, _ in start.best_alone()[:_MOST_MIXED]:
+            if found and is_near(alone_s):
                 break
             if choices not in tried:
                 tried[choices] = estimate(problem, choices, start.multipliers, limit_bytes)

@@ -4,8 +4,8 @@ import copy
 import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,8 +22,10 @@ from planner.search.coefficients import (
     OPTIMIZER_STEP,
     PEAK_OP,
     POLICIES,
+    RESHARD_MEASURES,
     TOTALS,
     EdgeKind,
+    OpKind,
     StepTerms,
     less_gains,
     op_coefficients,
@@ -89,6 +91,10 @@ class ShardingProblem:
         self._candidates, self._sizes = candidates, list(map(len, candidates))
         self._layouts = list(map(self._connect, self.folded.tensors))
         self._starts = np.cumsum([0, *self._sizes])
+        self._op_rows = functools.cache(self._op_rows_at)
+        numbers: dict[tuple[EdgeKind, ...], int] = {}
+        self._kind_of = [numbers.setdefault(edge.kinds, len(numbers)) for edge in self.edges]
+        self._kinds, self._chosen = list(numbers), functools.lru_cache(maxsize=8)(self._measures_of)
         self._invalid = functools.cache(self._invalid_at)
         self._count_for(range(pipeline.stages))
 
@@ -109,20 +115,18 @@ class ShardingProblem:
 
     def _count_for(self, stages: range) -> None:
         self._stages = stages
+        self._terms = functools.cache(self._step_terms)
         self._nodes = functools.lru_cache(maxsize=6)(self._node_totals)
         self.totals = functools.lru_cache(maxsize=64)(self._totals)
 
     def arrays(self, count: int, level: int, multipliers: np.ndarray) -> solver.Problem:
         """The solver's problem of minimising `totals @ multipliers`, with no limit."""
         costs = self._by_node(self._nodes(count, level) @ multipliers + self._invalid(count))
-        terms = self._terms(count, level)
-        weighted = functools.cache(lambda kind: reshard_coefficients(kind, terms) @ multipliers)
-        edges = []
-        for first, second, _, kinds, measures, forbidden in self.edges:
-            cheapest = (weighted(kinds[level]) @ measures).min(axis=0)
-            edges.append(
-                solver.CostEdge(first, second, forbidden + cheapest.reshape(forbidden.shape))
-            )
+        weighted, edges = self._edge_coefficients(count, level) @ multipliers, []
+        for edge, kind in zip(self.edges, self._kind_of, strict=True):
+            cheapest = np.minimum.reduce(weighted[kind] @ edge.measures)
+            table = edge.forbidden + cheapest.reshape(edge.forbidden.shape)
+            edges.append(solver.CostEdge(edge.first, edge.second, table))
         return solver.Problem(costs, self._by_node(np.zeros(self._starts[-1])), edges, math.inf)
 
     def least_state_bytes(self) -> float:
@@ -143,46 +147,64 @@ class ShardingProblem:
         return assignment
 
     def _totals(self, choices: Choices, count: int, level: int) -> StepTotals:
-        terms = self._terms(count, level)
-        edges = [
+        coefficients = self._edge_coefficients(count, level)[self._kind_of]
+        edges = (self._chosen(choices)[:, None, None] @ coefficients)[:, :, 0]
+        return StepTotals(self._nodes(count, level)[self._starts[:-1] + choices], edges)
+
+    def _measures_of(self, choices: Choices) -> np.ndarray:
+        """A row for each edge."""
+        rows = [
             measures[:, choices[first] * forbidden.shape[1] + choices[second]]
-            @ reshard_coefficients(kinds[level], terms)
-            for first, second, _, kinds, measures, forbidden in self.edges
+            for first, second, _, _, measures, forbidden in self.edges
         ]
-        nodes = self._nodes(count, level)[self._starts[:-1] + choices]
-        return StepTotals(nodes, np.reshape(edges, (-1, len(POLICIES), TOTALS)))
+        return np.reshape(rows, (-1, RESHARD_MEASURES))
+
+    def _edge_coefficients(self, count: int, level: int) -> np.ndarray:
+        """Indexed [kind of edge, policy, measure, total]."""
+        terms = self._terms(count, level)
+        found = [reshard_coefficients(kinds[level], terms) for kinds in self._kinds]
+        return np.reshape(found, (-1, len(POLICIES), RESHARD_MEASURES, TOTALS))
 
     def _by_node(self, flat: np.ndarray) -> list[np.ndarray]:
         return [flat[start:end] for start, end in itertools.pairwise(self._starts.tolist())]
 
-    def _terms(self, count: int, level: int) -> StepTerms:
+    def _step_terms(self, count: int, level: int) -> StepTerms:
         folded, overlap, pipeline = self.folded, self.mesh.cluster.device.overlap, self.pipeline
         regions = sum(folded.copies[next(iter(ops))] for ops in folded.levels[level].regions)
         live_share = min(1, _LIVE_OPS / sum(folded.copies.values()))
         # An interleaved pipeline's terms hold for any count of virtual stages up to its own.
-        virtual = pipeline.virtual_stages
-        ends = pipeline, replace(pipeline, virtual_stages=min(virtual, 2))
-        backlogs = [min(each.in_flight(stage, count) for each in ends) for stage in self._stages]
-        in_flight = len(backlogs) / sum(1 / backlog for backlog in backlogs)
-        shares = regions, live_share, pipeline.stages, in_flight
-        return StepTerms(count, self.count, overlap, *shares, virtual_stages=virtual)
+        shares = regions, live_share, pipeline.stages, pipeline.mean_in_flight(self._stages, count)
+        return StepTerms(count, self.count, overlap, *shares, pipeline.virtual_stages)
 
     def _node_totals(self, count: int, level: int) -> np.ndarray:
         """The totals of every candidate of every node, one a row."""
         folded, mesh, terms = self.folded, self.mesh, self._terms(count, level)
         optimizer, totals = folded.analysis.optimizer, np.zeros((self._starts[-1], TOTALS))
         temporaries = OPTIMIZERS[optimizer].temporaries_of_all(mesh.cluster.device.kind)
-        by_node = folded.nodes, folded.states, self._candidates, self._by_node(totals)
-        for ops, alike, found, rows in zip(*by_node, strict=False):
-            is_weight = not folded.graph.weights.isdisjoint(ops[0].outputs)
-            for states, number in alike:
-                coefficients = op_coefficients(states[level], number, is_weight, terms, temporaries)
-                rows += op_measures(states[level].cost_key, found, mesh, optimizer) @ coefficients
-            if folded.peak_op in ops:
-                sizes = [folded.peak_op_bytes(strategy, mesh) for strategy in found]
-                rows[:, PEAK_OP] += np.array(sizes) * self.count / count / terms.stages
+        for kind, (rows, measures) in self._op_rows(level).items():
+            totals[rows] += measures @ op_coefficients(kind, terms, temporaries)
+        if folded.peak_op:
+            node = folded.node_of[folded.peak_op]
+            sizes = np.array([folded.peak_op_bytes(x, mesh) for x in self._candidates[node]])
+            self._by_node(totals)[node][:, PEAK_OP] += sizes * self.count / count / terms.stages
         totals[: self._sizes[0], EXPOSED] += self.workload.least_sends_s(self.pipeline, count)
         return totals
+
+    def _op_rows_at(self, level: int) -> dict[OpKind, tuple[np.ndarray, np.ndarray]]:
+        """For each kind of op, the candidates that have some, and the sums of their measures."""
+        folded, optimizer = self.folded, self.folded.analysis.optimizer
+        parts: defaultdict[OpKind, dict[int, np.ndarray]] = defaultdict(dict)
+        for node, (ops, alike) in enumerate(zip(folded.nodes, folded.states, strict=True)):
+            is_weight = not folded.graph.weights.isdisjoint(ops[0].outputs)
+            for states, number in alike:
+                own = parts[OpKind.of(state := states[level], number, is_weight)]
+                measures = op_measures(state.cost_key, self._candidates[node], self.mesh, optimizer)
+                own[node] = own[node] + measures if node in own else measures
+        rows = self._by_node(np.arange(self._starts[-1]))
+        return {
+            kind: (np.concatenate([rows[node] for node in own]), np.concatenate([*own.values()]))
+            for kind, own in parts.items()
+        }
 
     def _invalid_at(self, count: int) -> np.ndarray:
         """inf for the strategies that split the batch into more parts than a micro-batch has."""
@@ -218,7 +240,7 @@ class ShardingProblem:
             if first == start and can_overlap(folded.graph, op, self.mesh):
                 gains_s = overlap_gains_s(op, self._candidates[start], routes, targets)
                 measures = less_gains(measures, gains_s)
-            is_forbidden = times_s > 0 if folded.analysis.stays_put(value) else times_s == np.inf
+            is_forbidden = times_s > 0 if folded.stays_put(value) else times_s == np.inf
             kinds = tuple(EdgeKind(is_weight, value.widening, state, number) for state in states)
             forbidden = np.where(is_forbidden, np.inf, 0.0)
             self.edges.append(FoldedEdge(first, second, edges, kinds, measures, forbidden))

@@ -3,10 +3,10 @@
     branch_and_bound   mesh, pipeline stages and micro-batches, best first under a bound
       lagrangian       for each of those, a DP picks every op's sharding strategy
         knapsack       for each answer, CP-SAT picks activation checkpointing and ZeRO stages
-    simulate           the best few are scheduled and simulated in full, and the fastest wins
+    winner             the best few are simulated in full, and the simplest of the fastest wins
 
 The baselines (data, fsdp, tensor and their mixes) go through the same levels in smaller spaces.
-CPU offload is a rewrite of the graph, which goes through them again if that may be worth it.
+CPU offload is a rewrite of the graph, which goes through them again where that may be worth it.
 """
 
 import functools
@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 
 from costmodel.cluster import Cluster
 from costmodel.errors import ShardwrightError
+from planner.graph.blocks import repeated_blocks
 from planner.graph.dag import Graph
 from planner.options import AUTO, FSDP, INTERLEAVED, RANDOM, TENSOR, Options
 from planner.pipeline.placement import most_stages, placed_ops
@@ -22,11 +23,12 @@ from planner.plan.program import Baseline, Program
 from planner.rewrites.abridging import Abridged, abridge
 from planner.rewrites.offload import offloaded
 from planner.search import advice, offloading
-from planner.search.branch_and_bound import NOTICEABLE, Explored, branch_and_bound
-from planner.search.candidates import CandidatePlan, Rank, SimulatedPlan, simulate
+from planner.search.branch_and_bound import Explored, branch_and_bound, explore_meshes
+from planner.search.candidates import CandidatePlan, SimulatedPlan
 from planner.search.degrees import DegreeSpace
 from planner.search.random_plans import random_plan
 from planner.search.spaces import BaselineSpace, FullSpace, Space
+from planner.search.winner import SimulationCache, winner
 from planner.search.workload import SearchWorkload, UnlikeTwins
 from planner.sharding.baselines import BASELINES, PIPELINED
 from planner.sharding.pins import Demands, resolve_pins
@@ -34,11 +36,9 @@ from planner.solver import Deadline
 
 # In a graph of more ops, a baseline that is slower than the plan keeps its estimated figures.
 _MOST_OPS_FOR_BASELINES = 1500
-_LEAD = 0.02  # by which a runner-up's estimate must beat the simulated best, to be simulated too
-_NEAR_MISS = 0.01  # of the limit, by which the abridged graph may overstate a peak
+_FEW_STAGES = 16  # so many are tried even if the model has fewer blocks
 
 Words = tuple[str, ...]  # a baseline, such as ("fsdp", "tensor")
-Simulated = dict[CandidatePlan, SimulatedPlan]
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ class SearchRequest:
     baselines: Sequence[Words]
     cuts: tuple[int, ...]
     deadline: Deadline
-    held_bytes: int = 0  # by a call's outputs
+    held_bytes: int  # by a call's outputs
+    on_host: Callable[[], "SearchRequest"]  # the same with CPU offload
 
     @property
     def limit_bytes(self) -> int:
@@ -75,7 +76,6 @@ class SearchResult:
     baselines: tuple[Baseline, ...]
     lower_bound_s: float
     is_cut_short: bool
-    offload_may_win: bool = False
 
     @property
     def program(self) -> Program:
@@ -101,21 +101,22 @@ def search(
     stages = _possible(options.stage_counts(cluster), graph, options.schedule)
     wanted = (*BASELINES, PIPELINED) if baselines else ()
 
-    def request_for(graph: Graph, offload: bool | None) -> SearchRequest:
-        demands = resolve_pins(graph, options, cluster.devices // stages[0], modules)
-        given = stages, demands, wanted, cuts, deadline, held_bytes
+    @functools.cache
+    def request_for(offload: bool | None) -> SearchRequest:
+        own = offloaded(graph) if offload else graph
+        demands = resolve_pins(own, options, cluster.devices // stages[0], modules)
+        given = stages, demands, wanted, cuts, deadline, held_bytes, lambda: request_for(True)
         return SearchRequest(
-            abridge(graph, demands), cluster, replace(options, offload=offload), *given
+            abridge(own, demands), cluster, replace(options, offload=offload), *given
         )
 
-    on_host = functools.cache(lambda: _fitting_plan(request_for(offloaded(graph), True)))
+    on_host = functools.cache(lambda: _fitting_plan(request_for(True)))
     if (options.offload or offloading.is_drawn(options, cluster)) and _works(on_host()):
         return on_host()
-    request = request_for(graph, options.offload)
+    request = request_for(options.offload)
     result = on_host() if options.offload else _fitting_plan(request)
     if result.plan.fits and not options.offload:
-        is_rival = result.offload_may_win and _works(on_host())
-        return _faster(result, on_host()) if is_rival else result
+        return result
     workload, plan, host_bytes = request.workload({}), result.plan, 0
     if options.offload or offloading.is_searched(options, cluster):
         host_bytes = offloading.trade(workload, cluster).host_bytes
@@ -135,23 +136,16 @@ def _works(result: SearchResult) -> bool:
     return result.plan.fits and offloading.has_room(result.cluster, result.program.host_bytes)
 
 
-def _faster(first: SearchResult, second: SearchResult) -> SearchResult:
-    """Of two searches, with each baseline at its best in either."""
-    ranked = sorted(first.baselines + second.baselines, key=lambda x: (not x.fits, x.step_time_s))
-    best = {each.style: each for each in first.baselines} | {x.style: x for x in ranked[::-1]}
-    return replace(
-        min(first, second, key=lambda each: each.program.time_s),
-        baselines=tuple(best.values()),
-        lower_bound_s=min(first.lower_bound_s, second.lower_bound_s),
-        is_cut_short=first.is_cut_short or second.is_cut_short,
-    )
-
-
 def _fitting_plan(request: SearchRequest) -> SearchResult:
     try:
         return _with_fallbacks(request)
     except UnlikeTwins:
-        return _with_fallbacks(replace(request, abridged=Abridged.in_full(request.abridged.whole)))
+        return _with_fallbacks(_unabridged(request))
+
+
+def _unabridged(request: SearchRequest) -> SearchRequest:
+    whole = Abridged.in_full(request.abridged.whole)
+    return replace(request, abridged=whole, on_host=lambda: _unabridged(request.on_host()))
 
 
 def _with_fallbacks(request: SearchRequest) -> SearchResult:
@@ -174,7 +168,7 @@ def _with_fallbacks(request: SearchRequest) -> SearchResult:
 def best_plan(request: SearchRequest) -> SearchResult:
     """The fastest plan that fits, or else the smallest, beside the best of each baseline."""
     options, cluster, limit_bytes = request.options, request.cluster, request.limit_bytes
-    workload, simulated = request.workload(request.demands), Simulated()
+    workload, simulated = request.workload(request.demands), SimulationCache()
     report = advice.ProgressLog(workload.serial(cluster).time_s / cluster.devices).report
     baselines: dict[Words, CandidatePlan] = {}
     if options.is_auto and workload.serial(cluster).state_bytes <= limit_bytes * cluster.devices:
@@ -182,52 +176,38 @@ def best_plan(request: SearchRequest) -> SearchResult:
 
     if options.mode == RANDOM:
         plan, bound_s = random_plan(workload, cluster, request.stages, limit_bytes), 0.0
-        is_cut_short = may_win = False
+        is_cut_short = False
     else:
         space = _space(request, workload, list(baselines.values()))
         seeds = [each for each in baselines.values() if _is_in_space(each, request)]
         explored = branch_and_bound(space, limit_bytes, request.deadline, seeds, report)
         if not explored.best:
             raise ShardwrightError(advice.pins_impossible(request.demands, space.blocked, options))
-        is_cut_short = request.deadline.expired()
-        simulated = _simulate_best(explored, seeds, request.is_small)
-        plan, bound_s = _fastest(simulated), explored.bound_s
-        may_win = plan.fits and not is_cut_short and offloading.is_searched(options, cluster)
-        may_win = may_win and offloading.may_be_faster(
-            space, cluster, explored.best, request.deadline
-        )
+        if explored.best.fits and offloading.is_searched(options, cluster):
+            explored = _with_offload(explored, request)
+        is_cut_short, bound_s = request.deadline.expired(), explored.bound_s
+        plan = winner(explored.candidates, seeds, simulated, request.is_small)
 
     if not options.is_auto and plan.fits:
         baselines = _search_baselines(request, workload, report)
         is_cut_short |= request.deadline.expired()
     figures = (_figures(*each, simulated, request.is_small) for each in baselines.items())
     found = tuple(figures) if plan.fits else ()
-    return SearchResult(
-        cluster, plan, found, float(min(bound_s, plan.program.time_s)), is_cut_short, may_win
-    )
+    return SearchResult(cluster, plan, found, min(bound_s, plan.program.time_s), is_cut_short)
 
 
-def _simulate_best(explored: Explored, seeds: Sequence[CandidatePlan], is_small: bool) -> Simulated:
-    """Simulates the best candidate, and then each whose estimate still beats all simulated ones.
-
-    Estimates without a pipeline are nearly exact, so the seeds and the best such plan need no lead.
-    """
+def _with_offload(explored: Explored, request: SearchRequest) -> Explored:
+    """Adds the candidates with CPU offload, on the meshes where it may win."""
     assert explored.best is not None
-    ranked = sorted(explored.candidates, key=lambda each: each.rank)
-    trusted = [*seeds, *[each for each in ranked if not each.balance][:1]]
-    simulated = {explored.best: simulate(explored.best)}
-    for each in (each for each in ranked if each is not explored.best):
-        to_beat = _fastest(simulated).rank
-        needed_bytes = int((each.peak_bytes + each.reserved_bytes) / (1 + _NEAR_MISS))
-        hope = Rank.of(each.time_s, needed_bytes, each.limit_bytes)
-        is_rival = not hope.is_too_large and hope.beats(to_beat, _LEAD)
-        if is_rival or (each in trusted and (is_small or each.rank.beats(to_beat, -NOTICEABLE))):
-            simulated[each] = simulate(each)
-    return simulated
-
-
-def _fastest(simulated: Simulated) -> SimulatedPlan:
-    return min(simulated.values(), key=lambda plan: plan.rank)
+    meshes = offloading.promising_meshes(explored.candidates, request.cluster)
+    if not meshes or request.deadline.expired():
+        return explored
+    options = replace(request.options, offload=True)
+    request = replace(request.on_host(), cluster=request.cluster, options=options)
+    space = _space(request, request.workload(request.demands), list(explored.candidates))
+    more = explore_meshes(space, meshes, explored.best, request.deadline)
+    candidates = tuple(dict.fromkeys(explored.candidates + more.candidates))
+    return Explored(more.best, candidates, min(explored.bound_s, more.bound_s))
 
 
 def _space(request: SearchRequest, workload: SearchWorkload, guides: list[CandidatePlan]) -> Space:
@@ -237,7 +217,7 @@ def _space(request: SearchRequest, workload: SearchWorkload, guides: list[Candid
     if options.mode == AUTO:
         return FullSpace(workload, cluster, options.mesh_shape, request.stages, guides)
     space = BaselineSpace(workload, cluster, options.style, options.mesh_shape, request.stages)
-    if not next(space.tiers()) and not space.deeper():
+    if not next(space.tiers()):
         graph = workload.base.graph
         raise ShardwrightError(advice.mode_impossible(graph, cluster, options, space.meshes))
     return space
@@ -256,7 +236,7 @@ def _search_baselines(
         workload = request.workload({}) if workload.demands else workload
         if stages := _pipelined_stages(request) if words == PIPELINED else (1,):
             axes = words[1:] if words == PIPELINED else words
-            space = BaselineSpace(workload, cluster, axes, None, stages)
+            space = BaselineSpace(workload, cluster, axes, None, stages, is_usual=True)
             if best := branch_and_bound(space, request.limit_bytes, request.deadline).best:
                 found[words] = best
                 if _is_in_space(best, request):
@@ -273,11 +253,13 @@ def _is_in_space(baseline: CandidatePlan, request: SearchRequest) -> bool:
     return is_free and is_on_mesh and problem.pipeline.stages in request.stages
 
 
-def _figures(words: Words, best: CandidatePlan, simulated: Simulated, is_small: bool) -> Baseline:
+def _figures(
+    words: Words, best: CandidatePlan, simulated: SimulationCache, is_small: bool
+) -> Baseline:
     mesh, stages = best.problem.mesh.shape, best.problem.pipeline.stages
-    time_s, peak_bytes, fits = best.time_s, best.peak_bytes, best.fits
+    time_s, peak_bytes, fits = simulated.expected_s(best), best.peak_bytes, best.fits
     if is_small or best in simulated:
-        plan = simulated.get(best) or simulate(best)
+        plan = simulated[best]
         time_s, peak_bytes, fits = plan.program.time_s, plan.program.memory.total_bytes, plan.fits
     return Baseline("+".join(words), mesh, time_s, peak_bytes, fits, stages)
 
@@ -285,21 +267,25 @@ def _figures(words: Words, best: CandidatePlan, simulated: Simulated, is_small: 
 def _pipelined_stages(request: SearchRequest) -> Sequence[int]:
     if request.stages[0] > 1:
         return request.stages
-    graph, devices = request.abridged.whole, request.cluster.devices
-    counts = [count for count in range(2, most_stages(graph) + 1) if devices % count == 0]
-    return _interleavable(counts, graph, request.options.schedule)
+    devices = request.cluster.devices
+    counts = [count for count in range(2, devices + 1) if devices % count == 0]
+    return _worth_trying(counts, request.abridged.whole, request.options.schedule)
 
 
-def _interleavable(stages: list[int], graph: Graph, schedule: str | None) -> list[int]:
-    """If the schedule must be interleaved, only the counts that leave two parts for each stage."""
-    return [x for x in stages if schedule != INTERLEAVED or 2 * x <= len(placed_ops(graph))]
+def _worth_trying(stages: Sequence[int], graph: Graph, schedule: str | None) -> list[int]:
+    """Each stage must train, have a block if there are many, and two parts to interleave."""
+    blocks = sum(map(len, repeated_blocks(graph)))
+    most = min(most_stages(graph), max(blocks, _FEW_STAGES))
+    if schedule == INTERLEAVED:
+        most = min(most, len(placed_ops(graph)) // 2)
+    return [count for count in stages if count <= max(most, 1)]
 
 
 def _possible(stages: Sequence[int], graph: Graph, schedule: str | None) -> list[int]:
-    """The stage counts that the model is long enough for. Unless fixed, all stages must train."""
+    """The stage counts that the model is long enough for."""
     most = len(placed_ops(graph)) if len(stages) == 1 else most_stages(graph)
-    if found := [count for count in stages if count <= max(most, 1)]:
-        return _interleavable(found, graph, schedule) or found[:1]
+    if stages[0] <= max(most, 1):
+        return _worth_trying(stages, graph, schedule) or [stages[0]]
     raise ShardwrightError(
         f"the model is too short for {stages[0]} stages: it can be cut into {most} at most. Use "
         "fewer stages."

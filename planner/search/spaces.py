@@ -11,7 +11,8 @@ from costmodel.layout import Shape
 from costmodel.mesh import Mesh, distinct_meshes, mesh_shapes
 from costmodel.pipeline import Pipeline
 from planner.graph.dag import Op
-from planner.options import TENSOR
+from planner.graph.kinds import EXPERT
+from planner.options import DATA, FSDP, TENSOR
 from planner.rules import factors_of
 from planner.search.candidates import CandidatePlan, allowed_virtual_stages
 from planner.search.folding import FoldedGraph
@@ -25,6 +26,7 @@ from planner.sharding.subdimensions import batch_rows, spread
 # On three axes or more, ops keep all their options only while that gives so few strategies.
 _MOST_STRATEGIES = 4000
 _MOST_FINER_MESHES = 3
+_ACROSS_SAMPLES = DATA, FSDP, EXPERT  # what a block may do on the outer axis of a deeper pipeline
 
 ByAxis = Callable[[Op], Sequence[Sequence[Option]] | None]  # an op's options; None for all
 
@@ -44,9 +46,9 @@ class Space(abc.ABC):
     def tiers(self) -> Iterator[Sequence[Mesh]]:
         """The meshes for the fewest stages. A later tier is for when no earlier one has a plan."""
 
-    @abc.abstractmethod
     def deeper(self) -> list[Mesh]:
-        """The meshes for pipelines of more stages."""
+        """The meshes for pipelines of more stages, if those must beat the tiers by a margin."""
+        return []
 
     def finer(self, best: CandidatePlan) -> Sequence[Mesh]:
         """Meshes of more axes that may improve on the best plan."""
@@ -73,6 +75,9 @@ class Space(abc.ABC):
         """The counts of micro-batches to try on this mesh, the lowest first."""
         return [n for n in self.workload.counts(self.pipeline(mesh).stages) if self.allows(mesh, n)]
 
+    def _is_highest(self, mesh: Mesh, count: int) -> bool:
+        return count == self.workload.counts(self.pipeline(mesh).stages)[-1]
+
     def _problem(self, mesh: Mesh, count: int) -> ShardingProblem | None:
         folded = self.workload.folded(count)
         analysis, demands, by_axis = folded.analysis, folded.demands, self._by_axis(folded, mesh)
@@ -90,7 +95,10 @@ class Space(abc.ABC):
 
 
 class BaselineSpace(Space):
-    """A hand-written parallelism such as fsdp+tensor: one of the `words` for each mesh axis."""
+    """A hand-written parallelism such as fsdp+tensor: one of the `words` for each mesh axis.
+
+    If it `is_usual`, tensor parallelism never leaves a node.
+    """
 
     def __init__(
         self,
@@ -99,9 +107,12 @@ class BaselineSpace(Space):
         words: tuple[str, ...],
         shape: Shape | None = None,
         stages: Sequence[int] = (1,),
+        *,
+        is_usual: bool = False,
     ) -> None:
         super().__init__(workload, cluster, shape, stages)
-        self._words = words
+        self._words, self._is_usual = words, is_usual
+        self._of_a_stage = functools.cache(self._stage_meshes)
         if shape or stages[0] == 1:
             shapes = [shape] if shape else mesh_shapes(cluster.devices, len(words))
             self.meshes = [Mesh(self._cluster, shape) for shape in shapes]
@@ -109,25 +120,38 @@ class BaselineSpace(Space):
             self.meshes = self._of_a_stage(self._cluster)
 
     def tiers(self) -> Iterator[Sequence[Mesh]]:
-        yield self._allowed(self.meshes)
-
-    def deeper(self) -> list[Mesh]:
-        return self._allowed([mesh for each in self._deeper for mesh in self._of_a_stage(each)])
+        deeper = [mesh for each in self._deeper for mesh in self._of_a_stage(each)]
+        yield list(filter(self.counts, self._allowed(self.meshes + deeper)))
 
     def allows(self, mesh: Mesh, count: int) -> bool:
+        """Unless more is fixed, a pipeline has only the tensor parallelism that its count needs."""
+        if self._deeper and not self.workload.demands and not self._is_highest(mesh, count):
+            valid = (x for x in self._of_a_stage(mesh.cluster) if self._divides(x, count))
+            return mesh == max(valid, key=lambda x: x.shape, default=None)
+        return self._divides(mesh, count)
+
+    def finer(self, best: CandidatePlan) -> Sequence[Mesh]:
+        mesh, count = best.problem.mesh, best.problem.count
+        others = self._allowed(self._of_a_stage(mesh.cluster)) if best.balance else ()
+        return [x for x in others if not self.allows(x, count) and self._divides(x, count)]
+
+    def _divides(self, mesh: Mesh, count: int) -> bool:
         graph, words, shape = self.workload.base.graph, self._words, mesh.shape
         return divides_batch(graph, count, words, shape) and divides_experts(graph, words, shape)
 
     def _allowed(self, meshes: Sequence[Mesh]) -> list[Mesh]:
-        return [mesh for mesh in meshes if self.allows(mesh, self.workload.base.count)]
+        usual = filter(self._has_tensor_in_a_node, meshes) if self._is_usual else meshes
+        return [mesh for mesh in usual if self._divides(mesh, self.workload.base.count)]
 
-    def _of_a_stage(self, cluster: Cluster) -> list[Mesh]:
+    def _has_tensor_in_a_node(self, mesh: Mesh) -> bool:
+        axes = tuple(axis for axis, word in enumerate(self._words) if word == TENSOR)
+        return not axes or mesh.nodes_spanned(axes) == 1
+
+    def _stage_meshes(self, cluster: Cluster) -> list[Mesh]:
         """An axis may have one device. Tensor parallelism stays inside a node if it can."""
         shapes = itertools.product(_divisors(cluster.devices), repeat=len(self._words))
         meshes = [Mesh(cluster, shape) for shape in shapes if math.prod(shape) == cluster.devices]
-        axes = tuple(axis for axis, word in enumerate(self._words) if word == TENSOR)
-        in_a_node = [mesh for mesh in meshes if not axes or mesh.nodes_spanned(axes) == 1]
-        return self._allowed(in_a_node) or meshes
+        return self._allowed(list(filter(self._has_tensor_in_a_node, meshes))) or meshes
 
     def _by_axis(self, folded: FoldedGraph, mesh: Mesh) -> ByAxis:
         subdims, axes = folded.analysis.subdims, list(zip(self._words, mesh.shape, strict=True))
@@ -162,20 +186,19 @@ class FullSpace(Space):
             yield distinct_meshes(self._cluster, axes)
 
     def deeper(self) -> list[Mesh]:
-        """Each has an outer axis for the batch, and an inner one inside a node."""
-        shapes = (
-            (cluster, (cluster.devices // inner, inner))
-            for cluster in self._deeper
-            for inner in _divisors(cluster.devices_per_node)
-        )
-        meshes = (Mesh(x, tuple(n for n in shape if n > 1) or (1,)) for x, shape in shapes)
-        return list(dict.fromkeys(meshes))
+        meshes = (mesh for cluster in self._deeper for mesh in self._of_a_stage(cluster))
+        return [mesh for mesh in meshes if self.counts(mesh)]
 
     def finer(self, best: CandidatePlan) -> Sequence[Mesh]:
         """The three-axis meshes that keep most of the best mesh's groups. `best` guides them.
 
-        Where a second axis gained nothing, a third isn't tried.
+        Where a second axis gained nothing, a third isn't tried. For a pipeline, they are the other
+        meshes of its stages.
         """
+        mesh, count = best.problem.mesh, best.problem.count
+        if best.balance:
+            others = self._of_a_stage(mesh.cluster) if mesh.cluster in self._deeper else []
+            return [x for x in others if not self.allows(x, count) and self._divides(x, count)]
 
         def borders(shape: Shape) -> set[int]:
             return {math.prod(shape[:axis]) for axis in range(len(shape))}
@@ -187,6 +210,26 @@ class FullSpace(Space):
         return meshes[:_MOST_FINER_MESHES]
 
     def allows(self, mesh: Mesh, count: int) -> bool:
+        """A deeper pipeline has one mesh for each count but the highest.
+
+        Its inner axis is the smallest that lets a micro-batch's samples divide over the outer one.
+        If they divide over all of the stage's devices, it is the largest that leaves two axes.
+        """
+        stage, samples = mesh.cluster, (batch_rows(self.workload.base.graph) or 1) // count
+        if stage not in self._deeper or self._is_highest(mesh, count):
+            return self._divides(mesh, count)
+        meshes = self._of_a_stage(stage)
+        if samples % stage.devices == 0:
+            return mesh == max(meshes, key=lambda x: (len(x.shape), x.shape[-1]))
+        return mesh == next((x for x in meshes if self._divides(x, count)), None)
+
+    def _of_a_stage(self, stage: Cluster) -> list[Mesh]:
+        """With an outer axis for the batch, and an inner one inside a node, the smallest first."""
+        inners = _divisors(stage.devices_per_node)[1:] or [1]
+        shapes = ((stage.devices // inner, inner) for inner in inners)
+        return [Mesh(stage, tuple(n for n in shape if n > 1) or (1,)) for shape in shapes]
+
+    def _divides(self, mesh: Mesh, count: int) -> bool:
         """In a pipeline, a micro-batch's samples must divide over the outer of several axes."""
         if self._whole.devices == mesh.cluster.devices or count == self.workload.base.count:
             return True
@@ -196,7 +239,17 @@ class FullSpace(Space):
 
     def _by_axis(self, folded: FoldedGraph, mesh: Mesh) -> ByAxis:
         demands, axes, subdims = folded.demands, len(mesh.shape), folded.analysis.subdims
-        options = subdims.options
+        options, outer = subdims.options, mesh.shape[0]
+        samples = (batch_rows(self.workload.base.graph) or 1) // folded.count
+        if mesh.cluster in self._deeper and axes == 2 and samples % outer == 0:
+
+            def across_samples(op: Op) -> list[Sequence[Option]] | None:
+                if len(folded.nodes[folded.node_of[op]]) == 1:  # it is in no repeated block
+                    return None
+                usual = (baseline_options(subdims, op, word, outer) for word in _ACROSS_SAMPLES)
+                return [list(dict.fromkeys(itertools.chain(*usual))), options[op]]
+
+            return across_samples
         if axes < 3 or sum(len(options[op]) ** axes for op, *_ in folded.nodes) <= _MOST_STRATEGIES:
             return lambda op: None
         seeds = [

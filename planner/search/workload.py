@@ -1,8 +1,12 @@
 """The model as the search sees it: abridged and folded, at each count of micro-batches."""
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from costmodel.cluster import Cluster
 from costmodel.communicators import Communicator, communicator_bytes
@@ -37,6 +41,17 @@ class SerialStep(NamedTuple):
     state_bytes: float  # parameters, gradients and optimizer state
     passes_s: float  # the part of `time_s` in forward and backward
     launches_s: float  # kernel launches of one micro-batch, which no sharding shortens
+    stored_bytes: float  # parameters and optimizer state
+    levels: list[list[float]]  # for each level of checkpointing: recompute's time, and saved bytes
+
+    def recompute_s(self, room_bytes: float) -> float:
+        """The least, by any mix of two levels, for the saved tensors to fit or come nearest."""
+        room_bytes = max(room_bytes, min(size for _, size in self.levels))
+        return min(
+            lean_s + (fast_s - lean_s) * min((room_bytes - lean) / max(full - lean, 1), 1)
+            for (fast_s, full), (lean_s, lean) in itertools.product(self.levels, repeat=2)
+            if lean <= min(room_bytes, full)
+        )
 
 
 class SearchWorkload:
@@ -61,7 +76,9 @@ class SearchWorkload:
         self.can_split = functools.cache(self._can_split)
         self._keeps_pins = functools.cache(self._pins_divide)
         self.folded, self.whole = functools.cache(self._folded), functools.cache(self._whole)
+        self._by_stages = functools.cache(self._counts)
         self.serial = functools.cache(self._serial)
+        self.least_sends_s = functools.cache(self._least_sends_s)
         chain = functools.cache(functools.partial(SegmentChain, abridged))
         self.chain = functools.cache(
             lambda stages: chain(cuts or cut_points(abridged.whole, stages))
@@ -69,6 +86,9 @@ class SearchWorkload:
         self.base = self.folded(options.micro_batches or 1)  # at the lowest count
 
     def counts(self, stages: int = 1) -> list[int]:
+        return self._by_stages(min(stages, 2))
+
+    def _counts(self, stages: int) -> list[int]:
         """The counts of micro-batches to try: divisors that pins allow, thinned where they crowd.
 
         A pipeline's may include some that fail `can_split`, which is too slow to ask of them all.
@@ -87,9 +107,27 @@ class SearchWorkload:
         """What NCCL's communicators take off the memory limit. A user's cap counts only tensors."""
         return 0 if self.options.memory else communicator_bytes(used, cluster, mesh)
 
-    def least_sends_s(self, pipeline: Pipeline, count: int) -> float:
-        stages = pipeline.stages
-        return self.chain(stages).least_sends_s(pipeline, count) if stages > 1 else 0.0
+    def floor_s(self, pipeline: Pipeline, count: int, limit_bytes: int) -> float:
+        """A bound without a DP: one device's time and memory split perfectly, with the bubble."""
+        serial, devices = self.serial(pipeline.cluster), pipeline.cluster.devices
+        spare_bytes = devices * limit_bytes - serial.stored_bytes
+        in_flight = pipeline.mean_in_flight(range(pipeline.stages), count)
+        passes_s = serial.passes_s + serial.recompute_s(spare_bytes * count / in_flight)
+        passes_s = max(passes_s / devices, count * serial.launches_s / pipeline.stages)
+        rest_s = (serial.time_s - serial.passes_s) / devices
+        sends_s = self.least_sends_s(pipeline, count)
+        return passes_s * (1 + pipeline.bubble(count)) + rest_s + sends_s
+
+    def _least_sends_s(self, pipeline: Pipeline, count: int) -> float:
+        """Fewer virtual stages than the pipeline's would send less, but have a larger bubble."""
+        if pipeline.stages == 1:
+            return 0.0
+        chain, most = self.chain(pipeline.stages), pipeline.virtual_stages
+        passes_s = self.serial(pipeline.cluster).passes_s / pipeline.cluster.devices
+        return min(
+            chain.least_sends_s(x, count) + passes_s * (x.bubble(count) - pipeline.bubble(count))
+            for x in (replace(pipeline, virtual_stages=n) for n in range(min(most, 2), most + 1))
+        )
 
     def _can_split(self, count: int) -> bool:
         """A model that pairs its samples, say, allows some counts and not others."""
@@ -125,15 +163,25 @@ class SearchWorkload:
 
     def _serial(self, cluster: Cluster) -> SerialStep:
         analysis, mesh = self.base.analysis, Mesh.of_one(cluster)
-        time_s = state_bytes = passes_s = launches = 0.0
+        time_s = state_bytes = passes_s = launches = stored_bytes = 0.0
+        by_level = np.zeros((len(self.levels), 2))
         for op, copies in self.base.copies.items():
             strategy = analysis.candidates(op, mesh, {})[0]
             cost = price(analysis.cost_keys[op], strategy, mesh, analysis.optimizer)
             time_s += copies * cost.time_s
             state_bytes += copies * (cost.memory.total_bytes - cost.memory.activation_bytes)
+            stored_bytes += copies * (cost.memory.parameter_bytes + cost.memory.optimizer_bytes)
+            if op.target and analysis.graph.weights.isdisjoint(op.outputs):
+                saves = self.base.multiplicity([op]).before_peak_op
+                for sums, level in zip(by_level, self.base.levels, strict=True):
+                    own = price(level.cost_keys[op], strategy, mesh, analysis.optimizer)
+                    is_kept = op not in level.recomputation.dropped
+                    sums[0] += copies * own.forward_s * (op in level.recomputation.repeated)
+                    sums[1] += saves * own.memory.activation_bytes * is_kept
             if op.target:
                 passes_s += copies * (cost.forward_s + cost.backward_s)
             if op.target and not op.on_host:
                 kernels = fused.kernels if (fused := analysis.graph.fused.get(op)) else 1
                 launches += copies * kernels * (bool(cost.forward_s) + bool(cost.backward_s))
-        return SerialStep(time_s, state_bytes, passes_s, launches * cluster.device.launch_s)
+        launches_s, curve = launches * cluster.device.launch_s, by_level.tolist()
+        return SerialStep(time_s, state_bytes, passes_s, launches_s, stored_bytes, curve)

@@ -14,7 +14,7 @@ from planner.sharding.subdimensions import Subdimensions, batch_rows
 
 _DENSE = ((DATA,), (FSDP,), (TENSOR,), (DATA, FSDP), (DATA, TENSOR), (FSDP, TENSOR))
 BASELINES = (*_DENSE, (EXPERT,), (FSDP, EXPERT))  # a model without experts has no mesh for these
-PIPELINED = (PIPELINE, DATA, TENSOR)
+PIPELINED = (PIPELINE, FSDP, TENSOR)  # with ZeRO-1 or more, as the memory needs
 # Two more words, which only fixed degrees use.
 CONTEXT = "context"
 QUERY_TENSOR = "query tensor"  # tensor parallelism beyond the number of KV heads

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from costmodel.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL
 from costmodel.communicators import Communicator
 from costmodel.layout import REPLICATE, Axes, Shape, axes_with
+from costmodel.pipeline import Pipeline
 from costmodel.redistribution import LOCAL_KINDS
 from planner.graph.dag import Op
 from planner.graph.kinds import PARAMETER
@@ -16,14 +17,19 @@ from planner.step.instructions import Step, SumGradient
 from planner.step.routing_pass import routing_pass
 
 
-def communicators(steps: Sequence[Step], stages: int | None = None) -> tuple[Communicator, ...]:
-    """Those of any rank, in one order for all. `stages` is for a step that is yet to be cut."""
-    stages, mesh = stages or steps[0].stage.pipeline.stages, steps[0].stage.assignment.mesh.shape
+def communicators(steps: Sequence[Step], uncut: Pipeline | None = None) -> tuple[Communicator, ...]:
+    """Those of any rank, in one order for all. `uncut` is what one step is to be cut into."""
+    stages, mesh = (uncut or steps[0].stage.pipeline).stages, steps[0].stage.assignment.mesh.shape
     everywhere = tuple(axis for axis, size in enumerate(mesh) if size > 1)
     if stages == 1 and not everywhere:
         return ()
     found: dict[tuple[Axes, bool], bool] = {}  # whether any all-to-all runs on each
-    for axes, overlapped, kind in {each for step in steps for each in _traffic(step)}:
+    traffic = {each for step in steps for each in _traffic(step)}
+    if uncut and uncut.virtual_stages > 1:  # only the first virtual stage's buckets block
+        traffic |= {
+            (x.all_reduce.axes, True, ALL_REDUCE) for x in steps[0].buckets() if x.parameters
+        }
+    for axes, overlapped, kind in traffic:
         key = tuple(axis for axis in axes if axis in everywhere), overlapped
         found[key] = found.get(key, False) or kind == ALL_TO_ALL
     exchanges = stages == 1 and found.pop((everywhere, False), False)

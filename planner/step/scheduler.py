@@ -146,11 +146,15 @@ class _BackwardWriter:
         for each in reversed(self._forward.body):
             if not isinstance(each, ir.Send):
                 for transfer in self._regathers.pop(self._units[each.place], ()):
-                    needed = self._closure(self._makers(transfer.inputs), set())
-                    yield from self._run_again(each.place, needed)
-                    self._repeats[transfer] = replace(transfer, phase=RECOMPUTE)
-                    yield ir.Start(each.place, self._repeats[transfer])
+                    yield from self._regather(each.place, transfer)
             yield from self._transposed(each)
+
+    def _regather(self, place: Op, transfer: Transfer) -> Iterator[Instruction]:
+        """Starts it, unless it has started."""
+        if transfer not in self._repeats:
+            yield from self._run_again(place, self._closure(self._makers(transfer.inputs), set()))
+            self._repeats[transfer] = replace(transfer, phase=RECOMPUTE)
+            yield ir.Start(place, self._repeats[transfer])
 
     def _transposed(self, forward: Instruction) -> Iterator[Instruction]:
         graph, place = self._graph, forward.place
@@ -191,6 +195,7 @@ class _BackwardWriter:
             elif maker.overlapped is None:
                 yield ir.Communicate(place, replace(maker, phase=RECOMPUTE))
             else:
+                yield from self._regather(place, maker)  # the unit before may have no instruction
                 yield ir.Wait(place, self._repeats[maker])
 
     def _makers(self, tensors: Iterable[Tensor]) -> list[Maker]:

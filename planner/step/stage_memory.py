@@ -87,19 +87,30 @@ def _beside_passes(
     # Gathered weights come with the first forward, and gradients with the first backward.
     first = {(False, x): _of_kind(own, GATHERED) for x, own in enumerate(idle)}
     first |= {(True, x): _of_kind(own, GRADIENTS) for x, own in enumerate(idle)}
-    held, outgoing, inbox = idle.sum(axis=0) - sum(first.values()), 0, 0
-    fullest: dict[_Turn, tuple[int, np.ndarray]] = {}
+    # Sums alone say which pass is the fullest, and a schedule has thousands of passes.
+    first_bytes, kept_bytes = {x: int(y.sum()) for x, y in first.items()}, kept.sum(axis=1).tolist()
+    held_bytes, outgoing, inbox = int(idle.sum()) - sum(first_bytes.values()), 0, 0
+    in_flight = [0] * len(steps)
+    fullest: dict[_Turn, tuple[int, list[int], list[_Turn], int]] = {}
     for _, runs, receives in own:
         if runs:
             turn = is_backward, virtual = runs.is_backward, runs.virtual
-            held = held + first.pop(turn, 0) - is_backward * kept[virtual]
+            held_bytes += first_bytes.pop(turn, 0) - is_backward * kept_bytes[virtual]
+            in_flight[virtual] -= is_backward
             inbox -= received[turn]
-            if (total := held.sum() + outgoing + inbox) > fullest.get(turn, (-1,))[0]:
-                fullest[turn] = total, held - idle[virtual]
-                fullest[turn][1][TEMPORARIES] += round((1 + ALLOWANCE) * (outgoing + inbox))
-            held, outgoing = held + (not is_backward) * kept[virtual], sent[turn] or outgoing
-        inbox += sum(received[each.is_backward, each.virtual] for each in receives)
-    return {turn: fullest[turn][1] for turn in sorted(fullest)}
+            if (total := held_bytes + outgoing + inbox) > fullest.get(turn, (-1,))[0]:
+                fullest[turn] = total, in_flight.copy(), list(first_bytes), outgoing + inbox
+            held_bytes += (not is_backward) * kept_bytes[virtual]
+            in_flight[virtual] += not is_backward
+            outgoing = sent[turn] or outgoing
+        for each in receives:
+            inbox += received[each.is_backward, each.virtual]
+    found = {}
+    for turn, (_, counts, later, messages) in sorted(fullest.items()):
+        held = idle.sum(axis=0) - sum(first[x] for x in later) + np.array(counts) @ kept
+        found[turn] = held - idle[turn[1]]
+        found[turn][TEMPORARIES] += round((1 + ALLOWANCE) * messages)
+    return found
 
 
 def _message_bytes(steps: Sequence[Step], kind: type[Send | Receive]) -> dict[_Turn, int]:

@@ -142,7 +142,7 @@ def test_a_slow_link_gets_a_pipeline_across_it(decoder, slow_link, tmp_path):
     summary, styles = plan.summary(), plan.summary()["baselines"]
     assert summary["stages"] > 1
     assert summary["lower_bound_s"] <= summary["step_time_s"]
-    assert summary["step_time_s"] <= styles.pop("pipeline+data+tensor")["step_time_s"]
+    assert summary["step_time_s"] <= styles.pop("pipeline+fsdp+tensor")["step_time_s"]
     assert summary["step_time_s"] < min(style["step_time_s"] for style in styles.values()) / 1.5
     plan.save(tmp_path / "plan.json")
     assert shardwright.Plan.load(tmp_path / "plan.json").program == plan.program
@@ -186,9 +186,9 @@ def test_a_fixed_schedule_leaves_out_the_counts_of_stages_that_cannot_have_it(mo
 
 def test_the_pipeline_style_is_its_baseline_and_random_plans_draw_stages():
     model, batch = chain([1024] * 6)
-    plan = shardwright.plan(model, batch, cluster="4xH100", mode="pipeline+data+tensor").summary()
+    plan = shardwright.plan(model, batch, cluster="4xH100", mode="pipeline+fsdp+tensor").summary()
     assert plan["stages"] > 1
-    assert plan["step_time_s"] == plan["baselines"]["pipeline+data+tensor"]["step_time_s"]
+    assert plan["step_time_s"] == plan["baselines"]["pipeline+fsdp+tensor"]["step_time_s"]
     drawn = (
         shardwright.plan(model, batch, cluster="2xcpu", mode="random", seed=n) for n in range(8)
     )

@@ -5,8 +5,9 @@ and further for what the plan relies on that nobody has measured on this cluster
 
 - A link that isn't calibrated may be k times as slow, or as fast.
 - Where a pipeline spans nodes and the hosts aren't calibrated, each matmul may wait for its host.
+- A CPU rank with the preset's rates may be any CPU.
 
-The figures are quantiles of errors on data left out of the fit; see docs/accuracy.md.
+The GPUs' figures are quantiles of errors on data left out of the fit; see docs/accuracy.md.
 """
 
 from collections.abc import Mapping
@@ -16,10 +17,12 @@ from costmodel.cluster import ASSUMED, CALIBRATED, FITTED, Cluster
 from costmodel.fitted import FIGURES
 from costmodel.mesh import Mesh
 from costmodel.pipeline import Pipeline
+from costmodel.presets import PRESETS
 from planner.plan.program import BACKWARD, FORWARD, RECOMPUTE, Program
 
 NVLINK, PCIE, NETWORK = "nvlink", "pcie", "network"
 _LEAST_SHARE = 0.1  # of the predicted time
+_CPU_FACTOR = 4.0  # between the float32 matmuls of two measured cores, with AVX2 and with AVX-512
 
 
 class Exposure(NamedTuple):
@@ -28,10 +31,13 @@ class Exposure(NamedTuple):
     time_s: float
     calls: tuple[tuple[str, float, float], ...] = ()  # by uncertain link: exposed and hidden time
     stalls: float = 0.0  # the passes of matmuls that may wait for the host
+    factor: float = 1.0  # by which the device itself may be slower or faster
 
     @staticmethod
     def of(program: Program, cluster: Cluster) -> "Exposure":
         stage = program.stages[program.slowest]
+        if cluster.device.flops_per_s == PRESETS["cpu"].device.flops_per_s:
+            return Exposure(program.time_s, factor=_CPU_FACTOR)
         if cluster.device.kind == "cpu" or cluster.basis == CALIBRATED or not program.time_s:
             return Exposure(program.time_s)
         mesh = Mesh(Pipeline(cluster, program.stage_count).stage_cluster, program.mesh)
@@ -58,7 +64,7 @@ class Exposure(NamedTuple):
             low_s -= (1 - 1 / factor) * exposed_s
             high_s += (factor - 1) * exposed_s + max(factor * hidden_s - compute_s, 0.0)
         high_s += self.stalls * figures["error.stall_s"]
-        return max(low_s, _LEAST_SHARE * self.time_s), high_s
+        return max(low_s, _LEAST_SHARE * self.time_s) / self.factor, high_s * self.factor
 
 
 def link_kind(cluster: Cluster, nodes: int) -> str:

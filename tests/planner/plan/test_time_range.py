@@ -12,6 +12,7 @@ from costmodel.cluster_file import load_cluster
 from costmodel.presets import EXPECTED_ERRORS
 from costmodel.units import format_seconds
 from planner.plan.time_range import NETWORK, Exposure, step_time_range_s
+from shardwright.train.correction import slowed
 
 FIGURES = {"error.network_factor": 2.0, "error.stall_s": 0.01}
 
@@ -53,6 +54,13 @@ def test_the_range_is_wider_where_less_is_known():
         for basis in (CALIBRATED, LINKS_CALIBRATED, network.cluster.basis)
     ]
     assert widths[0] <= widths[1] < widths[2]
+
+
+def test_the_cpu_preset_allows_for_any_core_until_a_run_has_corrected_it():
+    plan = planned("2xcpu")
+    low_s, high_s = plan.summary()["step_time_range_s"]
+    assert low_s < plan.step_time_s / 5 and high_s > 5 * plan.step_time_s
+    assert width(plan, device=slowed(plan.cluster, 1.1).device) == pytest.approx(1.5 / 0.5)
 
 
 def test_only_a_pipeline_across_nodes_may_stall():

@@ -19,7 +19,7 @@ from shardwright import api
 from shardwright.commands.messages import say
 from shardwright.commands.request import Request
 from shardwright.sizing.answer import SizeAnswer, SizedCluster
-from shardwright.sizing.counts import gpu_counts, is_even, next_count
+from shardwright.sizing.counts import gpu_counts, next_count
 from shardwright.sizing.question import SizeQuestion
 from shardwright.sizing.views import outcome_text, too_slow_text
 
@@ -46,8 +46,6 @@ def run_size(request: Request, question: SizeQuestion) -> SizeAnswer:
     failures = tuple(f"{gpu}: {why}" for gpu in question.gpus if (why := sizer.size(gpu)))
     if len(failures) == len(question.gpus):
         raise ShardwrightError("\n".join(failures))
-    if question.days:
-        sizer.try_even(SizeAnswer(question, tuple(sizer.tried), failures).best[0].cluster)
     return SizeAnswer(question, tuple(sizer.tried), failures)
 
 
@@ -83,13 +81,6 @@ class _Sizer:
             f"even with perfect scaling, that deadline takes {rate_text(needed / most_each)} "
             f"GPUs, and at most {max(counts):,} are tried. Raise --days, or lower --tokens."
         )
-
-    def try_even(self, best: Cluster) -> None:
-        """Plans for the first even count from this one up, which may take fewer GPU-hours."""
-        clusters = _clusters(best.device.name, self._samples, self._options)
-        even = [x for n, x in clusters.items() if n >= best.devices and is_even(n, self._samples)]
-        if even and all(each.cluster.name != even[0].name for each in self.tried):
-            self._speed(even[0])
 
     def _speed(self, cluster: Cluster) -> float:
         """Of the plan that the search finds, or 0 if it finds none."""

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 
 MOST_GPUS = 2**15
 _ODD_FACTORS = (1, 3, 5, 7)  # of the node counts, which so grow by a quarter at most
-_FIRST_GUESS = 0.85  # of perfect scaling
 _LONGEST_STEP = 4  # times the count before
 _LEAST_GAIN = 1.2  # from twice the GPUs, below which still more are not tried
 
@@ -25,10 +24,6 @@ def gpu_counts(per_node: int, samples: int) -> list[int]:
     return sorted(n for n in counts if n <= MOST_GPUS)
 
 
-def is_even(count: int, samples: int) -> bool:
-    return count.bit_count() == 1 or samples % count == 0
-
-
 def next_count(
     counts: Sequence[int], samples: int, speeds: Speeds, needed: float, most_each: float
 ) -> int | None:
@@ -37,18 +32,18 @@ def next_count(
     One GPU reaches `most_each` at best. With `needed` 0, any plan that fits will do.
     """
     counts = [n for n in counts if n * most_each >= needed]
-    even = [n for n in counts if is_even(n, samples)] or counts
-    each = max((speed / n for n, speed in speeds.items()), default=0.0) or _FIRST_GUESS * most_each
+    even = [n for n in counts if n.bit_count() == 1 or samples % n == 0] or counts
+    each = max((speed / n for n, speed in speeds.items()), default=0.0) or most_each
     enough = min((n for n, speed in speeds.items() if speed and speed >= needed), default=None)
     if enough is None:
         top = max(speeds, default=0)
         halved = max((speed for n, speed in speeds.items() if 2 * n <= top), default=0.0)
         if top in even and 0 < speeds[top] < _LEAST_GAIN * halved:
             return None
-        # Small steps are for a first try, and for a miss after it.
-        is_near = needed and len(speeds) < 2 and all(speeds.values())
+        # An even count tells most about the others. Only the first miss is followed by any count.
+        is_near = len(speeds) == 1 and all(speeds.values())
         larger = [n for n in (counts if is_near else even) if n > top]
-        larger = [n for n in larger if not top or n <= _LONGEST_STEP * top] or larger[:1]
+        larger = [n for n in larger if n <= _LONGEST_STEP * top] or larger[:1]
         return next((n for n in larger if n * each >= needed), max(larger, default=None))
     short = max((n for n in even if n < enough and n in speeds), default=0)
     between = [n for n in counts if short < n < enough]

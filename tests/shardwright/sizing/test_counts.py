@@ -29,7 +29,7 @@ def test_counts_are_whole_nodes_and_include_those_that_divide_the_batch():
     assert set(gpu_counts(8, 1152)) - set(COUNTS) == {72, 144, 288, 576, 1152}
 
 
-@pytest.mark.parametrize(("efficiency", "most_tries"), [(0.95, 3), (0.8, 3), (0.5, 4), (0.1, 6)])
+@pytest.mark.parametrize(("efficiency", "most_tries"), [(0.95, 3), (0.8, 3), (0.5, 3), (0.1, 5)])
 def test_steady_scaling_takes_few_searches(efficiency, most_tries):
     for needed in range(20, 2000, 7):
         speeds = tried(lambda n: efficiency * n, needed)

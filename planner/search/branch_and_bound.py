@@ -110,6 +110,7 @@ class _Branch:
     priced_count: int  # of the graph that bounds it; one problem serves all of a mesh's counts
     bound_s: float
     opens_next: bool  # whether the mesh's next count is yet to be opened
+    free_bound_s: float = 0.0  # with unlimited memory, which holds for all higher counts
     hope_s: float = 0.0  # the best time that its work so far still promises
     work: Iterator[float] = field(init=False)
 
@@ -215,39 +216,26 @@ class _Tree:
 
     def _work(self, branch: _Branch) -> Iterator[float]:
         """A coroutine: does one piece of work, and yields the best time that may still come."""
-        mesh, count, limit_bytes, deadline = (
-            branch.mesh,
-            branch.count,
-            self._limit_bytes,
-            self._deadline,
-        )
-        is_pipeline, can_split = self._is_pipeline(mesh), self._workload.can_split(count)
-        # What grows with the count is too large a part of a pipeline's time to leave out.
-        problem = can_split and self._space.problem(
-            mesh, count if is_pipeline else branch.priced_count
-        )
-        if not problem:
-            branch.bound_s = math.inf
-            if is_pipeline or not can_split:  # a pin may hold for fewer, larger micro-batches
-                self._open_next(branch, 0.0)
-            return
-        problem = problem.under(branch.pipeline)
-        start = self._warm_starts.get(mesh.shape[-1]) if is_pipeline else None
-        bounding = Lagrangian(problem, count, limit_bytes, start)
-        if problem.least_state_bytes() > bounding.limit_bytes:
-            self.feasible.append(mesh)
-            branch.bound_s = math.inf
-            return
-        while not bounding.has_converged:
-            bounding.improve(deadline)
-            branch.bound_s = max(branch.bound_s, bounding.bound_s)
-            if bounding.free_bound_s < math.inf and mesh not in self.feasible:
-                self.feasible.append(mesh)
-            if branch.bound_s < math.inf if is_pipeline else bounding.lacks_memory:
-                self._open_next(branch, bounding.free_bound_s)
-            if is_pipeline and branch.bound_s < math.inf:
-                self._warm_starts[mesh.shape[-1]] = bounding
-            yield branch.bound_s
+        mesh, count, is_pipeline = branch.mesh, branch.count, self._is_pipeline(branch.mesh)
+        limit_bytes, deadline = self._limit_bytes, self._deadline
+        bounding = self._warm_starts.get(mesh.shape[-1]) if is_pipeline else None
+        # One problem bounds all of a mesh's counts, but for what grows with the count. That is too
+        # large a part of a pipeline's time to leave out, and the others get it once they lead.
+        for priced in dict.fromkeys([count if is_pipeline else branch.priced_count, count]):
+            problem = self._workload.can_split(count) and self._space.problem(mesh, priced)
+            if not problem:
+                branch.bound_s = math.inf
+                if (
+                    is_pipeline
+                    or priced > branch.priced_count
+                    or not self._workload.can_split(count)
+                ):
+                    self._open_next(branch)  # a pin may hold for other micro-batches
+                return
+            problem = problem.under(branch.pipeline)
+            bounding = Lagrangian(problem, count, limit_bytes, bounding)
+            yield from self._bounds(branch, bounding)
+        assert problem and bounding
 
         if is_pipeline and branch.pipeline.virtual_stages == 1 and bounding.lacks_memory:
             branch.bound_s = max(branch.bound_s, pipeline_bound_s(bounding, limit_bytes, deadline))
@@ -256,28 +244,47 @@ class _Tree:
         # The bound leaves out transient tensors. Queue again by an estimate that counts them.
         start, totals, hope_s = bounding, bounding.mixed[0].totals, branch.bound_s
         if bounding.lacks_memory or estimated_bytes(totals).max() > bounding.limit_bytes:
-            self._open_next(branch, bounding.free_bound_s)
+            self._open_next(branch)
             start = Lagrangian(problem, count, limit_bytes, bounding, estimates=True)
             hope_s = max(start.converge(deadline).bound_s, branch.bound_s)
             yield (hope_s := min(hope_s, _MOST_DOUBT * branch.bound_s))
 
-        if exact := problem if is_pipeline else self._space.problem(mesh, count):
-            plans = recover(exact, start, branch.bound_s, limit_bytes, deadline)
-            self._hopes |= dict.fromkeys(plans, hope_s)
-            self._recovered += 1
-            self.offer(*plans)
-            if plans and plans[0].fits and (cuts := plans[0].balance):
-                known = self._unevenness.get(cuts.pipeline.stages, _MOST_UNEVENNESS)
-                self._unevenness[cuts.pipeline.stages] = min(known, cuts.time_s / cuts.even_s)
-            if plans and plans[0].lacks_memory:
-                self._open_next(branch, bounding.free_bound_s)
+        plans = recover(problem, start, branch.bound_s, limit_bytes, deadline)
+        self._hopes |= dict.fromkeys(plans, hope_s)
+        self._recovered += 1
+        self.offer(*plans)
+        if plans and plans[0].fits and (cuts := plans[0].balance):
+            known = self._unevenness.get(cuts.pipeline.stages, _MOST_UNEVENNESS)
+            self._unevenness[cuts.pipeline.stages] = min(known, cuts.time_s / cuts.even_s)
+        if plans and plans[0].lacks_memory:
+            self._open_next(branch)
 
-    def _open_next(self, branch: _Branch, bound_s: float) -> None:
-        """Opens the mesh's next count of micro-batches. `bound_s` holds for all higher counts."""
+    def _bounds(self, branch: _Branch, bounding: Lagrangian) -> Iterator[float]:
+        """Yields the branch's bound after each round, which is inf if nothing fits."""
+        mesh, is_pipeline = branch.mesh, self._is_pipeline(branch.mesh)
+        if bounding.problem.least_state_bytes() > bounding.limit_bytes:
+            self.feasible.append(mesh)
+            branch.bound_s = math.inf
+            yield math.inf
+        while not bounding.has_converged:
+            bounding.improve(self._deadline)
+            branch.bound_s = max(branch.bound_s, bounding.bound_s)
+            if bounding.problem.count == branch.priced_count:
+                branch.free_bound_s = bounding.free_bound_s
+            if bounding.free_bound_s < math.inf and mesh not in self.feasible:
+                self.feasible.append(mesh)
+            if branch.bound_s < math.inf if is_pipeline else bounding.lacks_memory:
+                self._open_next(branch)
+            if is_pipeline and branch.bound_s < math.inf:
+                self._warm_starts[mesh.shape[-1]] = bounding
+            yield branch.bound_s
+
+    def _open_next(self, branch: _Branch) -> None:
+        """Opens the mesh's next count of micro-batches."""
         if not branch.opens_next:
             return
         branch.opens_next, mesh, counts = False, branch.mesh, self._space.counts(branch.mesh)
-        later = [count for count in counts if count > branch.count]
+        later, bound_s = [count for count in counts if count > branch.count], branch.free_bound_s
         if self._is_pipeline(mesh):
             later, bound_s = [count for count in counts[::-1] if count < branch.count], 0.0
         for count in later[:1]:

@@ -99,7 +99,7 @@ def search(
     Given `cuts`, which are places among the placed ops, a pipeline takes only those.
     """
     stages = _possible(options.stage_counts(cluster), graph, options.schedule)
-    wanted = (*BASELINES, PIPELINED) if baselines else ()
+    wanted = (*BASELINES, *PIPELINED) if baselines else ()
 
     @functools.cache
     def request_for(offload: bool | None) -> SearchRequest:
@@ -234,8 +234,10 @@ def _search_baselines(
         if request.deadline.expired() and not needs_plan:
             break
         workload = request.workload({}) if workload.demands else workload
-        if stages := _pipelined_stages(request) if words == PIPELINED else (1,):
-            axes = words[1:] if words == PIPELINED else words
+        if words in PIPELINED and not found.keys().isdisjoint(PIPELINED):
+            continue
+        if stages := _pipelined_stages(request) if words in PIPELINED else (1,):
+            axes = words[1:] if words in PIPELINED else words
             space = BaselineSpace(workload, cluster, axes, None, stages, is_usual=True)
             if best := branch_and_bound(space, request.limit_bytes, request.deadline).best:
                 found[words] = best

@@ -125,7 +125,8 @@ class BaselineSpace(Space):
 
     def allows(self, mesh: Mesh, count: int) -> bool:
         """Unless more is fixed, a pipeline has only the tensor parallelism that its count needs."""
-        if self._deeper and not self.workload.demands and not self._is_highest(mesh, count):
+        is_free = self._deeper and TENSOR in self._words and not self.workload.demands
+        if is_free and not self._is_highest(mesh, count):
             valid = (x for x in self._of_a_stage(mesh.cluster) if self._divides(x, count))
             return mesh == max(valid, key=lambda x: x.shape, default=None)
         return self._divides(mesh, count)
@@ -148,9 +149,16 @@ class BaselineSpace(Space):
         return not axes or mesh.nodes_spanned(axes) == 1
 
     def _stage_meshes(self, cluster: Cluster) -> list[Mesh]:
-        """An axis may have one device. Tensor parallelism stays inside a node if it can."""
+        """An axis may have one device. Tensor parallelism stays inside a node if it can.
+
+        The usual expert parallelism takes a node, or as many devices as it can.
+        """
         shapes = itertools.product(_divisors(cluster.devices), repeat=len(self._words))
         meshes = [Mesh(cluster, shape) for shape in shapes if math.prod(shape) == cluster.devices]
+        if self._is_usual and self._words[-1] == EXPERT:
+            valid = [mesh for mesh in self._allowed(meshes) if mesh.shape[-1] > 1]
+            in_a_node = [mesh for mesh in valid if mesh.nodes_spanned((1,)) == 1]
+            return list(dict.fromkeys(valid[:1] + in_a_node[:1]))
         return self._allowed(list(filter(self._has_tensor_in_a_node, meshes))) or meshes
 
     def _by_axis(self, folded: FoldedGraph, mesh: Mesh) -> ByAxis:

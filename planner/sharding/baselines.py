@@ -14,7 +14,8 @@ from planner.sharding.subdimensions import Subdimensions, batch_rows
 
 _DENSE = ((DATA,), (FSDP,), (TENSOR,), (DATA, FSDP), (DATA, TENSOR), (FSDP, TENSOR))
 BASELINES = (*_DENSE, (EXPERT,), (FSDP, EXPERT))  # a model without experts has no mesh for these
-PIPELINED = (PIPELINE, FSDP, TENSOR)  # with ZeRO-1 or more, as the memory needs
+# Of these, the first that has a plan. They have ZeRO-1 or more, as the memory needs.
+PIPELINED = ((PIPELINE, FSDP, EXPERT), (PIPELINE, FSDP, TENSOR))
 # Two more words, which only fixed degrees use.
 CONTEXT = "context"
 QUERY_TENSOR = "query tensor"  # tensor parallelism beyond the number of KV heads

@@ -119,6 +119,8 @@ def estimate(
         step, peak_bytes = knapsack.step(counts), knapsack.peak_bytes(counts)
         time_s = time_with_copies_s(step, timeline(folded.analysis, step), folded.copies)
         time_s += knapsack.time_s(counts) - knapsack.time_s(knapsack.rounded(counts))
+        if max(folded.copies.values()) > 1:  # a few blocks hide traffic that many would queue up
+            time_s = max(time_s, knapsack.time_s(counts))
     else:
         balance, binds = _balance(problem, assignment, knapsack, room_bytes)
         counts = knapsack.leanest if binds else knapsack.fastest
@@ -188,7 +190,7 @@ def simulate(candidate: CandidatePlan) -> SimulatedPlan:
     if balance:
         planned = _chain(problem.workload, pipeline).stages_by_name(balance.ends)
         placement = place(analysis.graph, pipeline.depth, planned)
-        # Stages that share a block or a weight must agree, so the shortest of memory goes first.
+        # Stages that share a weight must agree, so the shortest of memory goes first.
         order = balance.levels.argsort(kind="stable").tolist()
         capacity_bytes = candidate.limit_bytes if candidate.lacks_memory else math.inf
     assignment = _unabridged(candidate.assignment, analysis, twins)

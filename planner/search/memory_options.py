@@ -155,8 +155,11 @@ class StageOptions:
             self.costs[member] = self.costs[member] + number * costs[: member.options]
 
         for op in graph.ops:
-            if op in twins and (region := options.region_of.get(twins[op].op)):
-                self._regions[op] = Member(region[0], (region, twins[op].copy), len(self._levels))
+            # Each part of a block that is cut has its own level. What several run is always kept.
+            is_own = op in twins and len(positions := stage.placement.get(op, (0,))) == 1
+            if is_own and (region := options.region_of.get(twins[op].op)):
+                identity: Hashable = region, twins[op].copy, positions
+                self._regions[op] = Member(region[0], identity, len(self._levels))
                 add(self._regions[op], op, table.by_node[folded.node_of[twins[op].op]])
         for edge in stage.assignment.paths:
             if (row := options.row_of.get(self._twin(edge))) is None:

@@ -6,7 +6,7 @@ from planner.search.candidates import TIE, CandidatePlan, Rank, SimulatedPlan, s
 from planner.search.offloading import has_room
 
 # By which a pipeline is taken to be slower than its estimate: as others were, within these limits.
-_LEAD, _MOST_LEAD = 0.01, 0.04
+_LEAD, _MOST_LEAD = 0.01, 0.06
 _NEAR_MISS = 0.01  # of the limit, by which the abridged graph may overstate a peak
 
 

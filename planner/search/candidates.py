@@ -22,10 +22,10 @@ from planner.pipeline.stages import Stages, only_stage
 from planner.plan.program import Program
 from planner.rewrites.abridging import Twin
 from planner.search.coefficients import MOMENTS
-from planner.search.knapsack import Knapsack
-from planner.search.memory_options import Decisions, MemoryOptions, StageOptions
+from planner.search.memory.knapsack import Knapsack
+from planner.search.memory.options import Decisions, MemoryOptions, StageOptions
+from planner.search.memory.stage_costs import stage_costs
 from planner.search.problem import Choices, ShardingProblem
-from planner.search.stage_costs import stage_costs
 from planner.search.workload import SearchWorkload
 from planner.sharding.analysis import Assignment, GraphAnalysis
 from planner.sharding.paths import paths

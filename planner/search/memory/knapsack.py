@@ -15,7 +15,7 @@ import numpy as np
 
 from planner.graph.dag import Op
 from planner.plan.program import BACKWARD, FORWARD
-from planner.search.memory_options import Decisions, Member, StageOptions
+from planner.search.memory.options import Decisions, Member, StageOptions
 from planner.sharding.analysis import GraphAnalysis
 from planner.solver.knapsack import Counts, solve_knapsack
 from planner.step.instructions import Step

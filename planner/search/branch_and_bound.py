@@ -2,8 +2,7 @@
 
 A branch is one mesh with one count and one schedule. The branch with the lowest bound gets one more
 round of its Lagrangian, and once that has converged, a plan is recovered from it. Without a
-pipeline, a higher count is opened only when the one before lacks memory. A pipeline goes the other
-way, from its highest count, which has the smallest bubble.
+pipeline, a higher count is opened only when the one before lacks memory.
 """
 
 import itertools
@@ -28,6 +27,7 @@ _MOST_SHORTFALL = 1.01  # of the best plan behind its branch's estimate, that ot
 _MOST_RECOVERED = 4  # branches, once a plan fits
 _MOST_FRUITLESS = 8  # and while none does
 _MOST_SMALLEST = 2  # branches whose leanest plans are tried when nothing else fits
+_WIDE_GAP = 0.025  # beyond which a branch that can't win still gets rounds, for the bound's sake
 _MOST_DOUBT = 1.25  # how far behind its bound an estimate may put a branch
 
 Reporter = Callable[[CandidatePlan | None, float], None]  # takes the best plan and the bound
@@ -107,10 +107,11 @@ class _Branch:
     mesh: Mesh
     pipeline: Pipeline  # an interleaved one stands for all lower counts of virtual stages too
     count: int
-    priced_count: int  # of the graph that bounds it; one problem serves all of a mesh's counts
+    priced_count: int  # of the graph that bounds it first, but for what grows with the count
     bound_s: float
     opens_next: bool  # whether the mesh's next count is yet to be opened
     free_bound_s: float = 0.0  # with unlimited memory, which holds for all higher counts
+    is_bounded: bool = False  # whether its Lagrangian has converged
     hope_s: float = 0.0  # the best time that its work so far still promises
     work: Iterator[float] = field(init=False)
 
@@ -157,23 +158,25 @@ class _Tree:
         return Explored(self.best, tuple(self.candidates), self.bound_s)
 
     def open(self, meshes: Sequence[Mesh], only_count: int | None = None) -> list[_Branch]:
-        """Each mesh's first branch for each schedule."""
+        """A branch for each mesh and schedule: at the lowest count, or for a pipeline at each."""
         found = []
         for mesh in meshes:
-            count = first = only_count or self._workload.base.count
+            counts, opens_next = [only_count or self._workload.base.count], not only_count
             if self._is_pipeline(mesh) and not only_count:
-                first = self._space.counts(mesh)[-1]
-            for pipeline in self._space.pipelines(mesh):
-                found += self._opened(_Branch(mesh, pipeline, first, count, 0.0, not only_count))
+                counts, opens_next = self._space.counts(mesh)[::-1], False
+            for count, pipeline in itertools.product(counts, self._space.pipelines(mesh)):
+                found += self._opened(_Branch(mesh, pipeline, count, count, 0.0, opens_next))
         return found
 
     def explore(self, branches: list[_Branch], least_gain: float = _WORTHWHILE) -> None:
-        """Works on the most promising branch until none is worth it."""
+        """Works on the most promising branch until none is worth it, and then on the bound."""
         self._queue, self._recovered = branches, 0
         while self._queue:
             branch = min(self._queue, key=self._expected_s)
             if not self._is_worth(branch, least_gain):
-                break
+                branch = min(self._branches, key=lambda each: each.bound_s)
+                if not self._widens_gap(branch):
+                    break
             branch.hope_s = next(branch.work, math.inf)
             if branch.hope_s == math.inf:
                 self._queue.remove(branch)
@@ -204,11 +207,17 @@ class _Tree:
         is_promising = self._expected_s(branch) < (1 - least_gain) * to_beat_s
         return is_promising and self._recovered < _MOST_RECOVERED and not self._deadline.expired()
 
+    def _widens_gap(self, branch: _Branch) -> bool:
+        """Whether more rounds could raise its bound, which is far below the best plan."""
+        is_far = self.best is not None and self.best.time_s > (1 + _WIDE_GAP) * branch.bound_s
+        is_open = branch in self._queue and not branch.is_bounded
+        return is_open and is_far and self.fits and not self._deadline.expired()
+
     def _opened(self, branch: _Branch) -> list[_Branch]:
         pipeline = branch.pipeline
         if branch.count < pipeline.stages and pipeline != self._space.pipeline(branch.mesh):
             return []  # with so few micro-batches, interleaving only adds sends
-        floor_s = self._workload.floor_s(pipeline, branch.count, self._limit_bytes)
+        floor_s = self._workload.floors.step_s(pipeline, branch.count, self._limit_bytes)
         branch.hope_s = branch.bound_s = max(branch.bound_s, floor_s)
         branch.work = self._work(branch)
         self._branches.append(branch)
@@ -219,18 +228,12 @@ class _Tree:
         mesh, count, is_pipeline = branch.mesh, branch.count, self._is_pipeline(branch.mesh)
         limit_bytes, deadline = self._limit_bytes, self._deadline
         bounding = self._warm_starts.get(mesh.shape[-1]) if is_pipeline else None
-        # One problem bounds all of a mesh's counts, but for what grows with the count. That is too
-        # large a part of a pipeline's time to leave out, and the others get it once they lead.
-        for priced in dict.fromkeys([count if is_pipeline else branch.priced_count, count]):
+        for priced in dict.fromkeys([branch.priced_count, count]):
             problem = self._workload.can_split(count) and self._space.problem(mesh, priced)
             if not problem:
                 branch.bound_s = math.inf
-                if (
-                    is_pipeline
-                    or priced > branch.priced_count
-                    or not self._workload.can_split(count)
-                ):
-                    self._open_next(branch)  # a pin may hold for other micro-batches
+                if priced > branch.priced_count or not self._workload.can_split(count):
+                    self._open_next(branch)
                 return
             problem = problem.under(branch.pipeline)
             bounding = Lagrangian(problem, count, limit_bytes, bounding)
@@ -246,7 +249,7 @@ class _Tree:
         if bounding.lacks_memory or estimated_bytes(totals).max() > bounding.limit_bytes:
             self._open_next(branch)
             start = Lagrangian(problem, count, limit_bytes, bounding, estimates=True)
-            hope_s = max(start.converge(deadline).bound_s, branch.bound_s)
+            hope_s = max(self._uneven_s(branch, start.converge(deadline).bound_s), branch.bound_s)
             yield (hope_s := min(hope_s, _MOST_DOUBT * branch.bound_s))
 
         plans = recover(problem, start, branch.bound_s, limit_bytes, deadline)
@@ -255,7 +258,8 @@ class _Tree:
         self.offer(*plans)
         if plans and plans[0].fits and (cuts := plans[0].balance):
             known = self._unevenness.get(cuts.pipeline.stages, _MOST_UNEVENNESS)
-            self._unevenness[cuts.pipeline.stages] = min(known, cuts.time_s / cuts.even_s)
+            even_s = self._workload.floors.uneven_s(cuts.pipeline, count, cuts.even_s)
+            self._unevenness[cuts.pipeline.stages] = min(known, max(cuts.time_s / even_s, 1))
         if plans and plans[0].lacks_memory:
             self._open_next(branch)
 
@@ -268,12 +272,13 @@ class _Tree:
             yield math.inf
         while not bounding.has_converged:
             bounding.improve(self._deadline)
-            branch.bound_s = max(branch.bound_s, bounding.bound_s)
+            branch.bound_s = max(branch.bound_s, self._uneven_s(branch, bounding.bound_s))
+            branch.is_bounded = bounding.has_converged and bounding.problem.count == branch.count
             if bounding.problem.count == branch.priced_count:
                 branch.free_bound_s = bounding.free_bound_s
             if bounding.free_bound_s < math.inf and mesh not in self.feasible:
                 self.feasible.append(mesh)
-            if branch.bound_s < math.inf if is_pipeline else bounding.lacks_memory:
+            if bounding.lacks_memory:
                 self._open_next(branch)
             if is_pipeline and branch.bound_s < math.inf:
                 self._warm_starts[mesh.shape[-1]] = bounding
@@ -283,13 +288,13 @@ class _Tree:
         """Opens the mesh's next count of micro-batches."""
         if not branch.opens_next:
             return
-        branch.opens_next, mesh, counts = False, branch.mesh, self._space.counts(branch.mesh)
-        later, bound_s = [count for count in counts if count > branch.count], branch.free_bound_s
-        if self._is_pipeline(mesh):
-            later, bound_s = [count for count in counts[::-1] if count < branch.count], 0.0
-        for count in later[:1]:
+        branch.opens_next, mesh, bound_s = False, branch.mesh, branch.free_bound_s
+        for count in [count for count in self._space.counts(mesh) if count > branch.count][:1]:
             following = _Branch(mesh, branch.pipeline, count, branch.priced_count, bound_s, True)
             self._queue += self._opened(following)
+
+    def _uneven_s(self, branch: _Branch, even_s: float) -> float:
+        return self._workload.floors.uneven_s(branch.pipeline, branch.count, even_s)
 
     def _is_pipeline(self, mesh: Mesh) -> bool:
         return self._space.pipeline(mesh).stages > 1

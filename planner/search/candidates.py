@@ -12,9 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from costmodel.pipeline import Pipeline
 from planner.graph.dag import Op
-from planner.pipeline.chain import SegmentChain
 from planner.pipeline.cuts import Balance, Balancer, StageCosts
 from planner.pipeline.interleaving import interleaved_balance
 from planner.pipeline.placement import place, virtual_counts
@@ -159,19 +157,13 @@ def _balance(
     else:
         counts = allowed_virtual_stages(workload, pipeline.stages)
         every = [replace(pipeline, virtual_stages=count) for count in counts if count > 1]
-        chains = {each: _chain(workload, each) for each in every}
+        chains = {each: workload.chain_for(each) for each in every}
         balance = functools.partial(interleaved_balance, chains, problem.count, crossing_bytes)
     if knapsack.size_bytes(knapsack.fastest) < _HOPELESS * limit_bytes:
         found = balance([costs(knapsack.fastest)], math.inf)
         if found.peak_bytes <= limit_bytes:
             return found, False
     return balance(list(map(costs, knapsack.corners(_MOST_CORNERS))), limit_bytes), True
-
-
-def _chain(workload: SearchWorkload, pipeline: Pipeline) -> SegmentChain:
-    """That of its stages, unless its virtual stages need finer cuts."""
-    chain = workload.chain(pipeline.stages)
-    return chain if chain.segments >= pipeline.depth else workload.chain(pipeline.depth)
 
 
 def allowed_virtual_stages(workload: SearchWorkload, stages: int) -> list[int]:
@@ -188,7 +180,7 @@ def simulate(candidate: CandidatePlan) -> SimulatedPlan:
     analysis, twins = problem.workload.whole(problem.count)
     placement, order, capacity_bytes = {}, [0], candidate.capacity_bytes
     if balance:
-        planned = _chain(problem.workload, pipeline).stages_by_name(balance.ends)
+        planned = problem.workload.chain_for(pipeline).stages_by_name(balance.ends)
         placement = place(analysis.graph, pipeline.depth, planned)
         # Stages that share a weight must agree, so the shortest of memory goes first.
         order = balance.levels.argsort(kind="stable").tolist()

@@ -22,8 +22,9 @@ from planner.rules import has_rule
 from planner.search import advice
 from planner.search.alternatives import rationale
 from planner.search.degrees import check_degrees
+from planner.search.floors import SerialStep
 from planner.search.search import search
-from planner.search.workload import SearchWorkload, SerialStep
+from planner.search.workload import SearchWorkload
 from planner.sharding.pins import with_pinned_results
 from planner.solver import Deadline
 from planner.step.adapt import model_ops

@@ -187,7 +187,7 @@ class ShardingProblem:
             node = folded.node_of[folded.peak_op]
             sizes = np.array([folded.peak_op_bytes(x, mesh) for x in self._candidates[node]])
             self._by_node(totals)[node][:, PEAK_OP] += sizes * self.count / count / terms.stages
-        totals[: self._sizes[0], EXPOSED] += self.workload.least_sends_s(self.pipeline, count)
+        totals[: self._sizes[0], EXPOSED] += self.workload.floors.sends_s(self.pipeline, count)
         return totals
 
     def _op_rows_at(self, level: int) -> dict[OpKind, tuple[np.ndarray, np.ndarray]]:

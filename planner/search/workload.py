@@ -1,17 +1,11 @@
 """The model as the search sees it: abridged and folded, at each count of micro-batches."""
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple
-
-import numpy as np
 
 from costmodel.cluster import Cluster
 from costmodel.communicators import Communicator, communicator_bytes
 from costmodel.layout import Shape
-from costmodel.mesh import Mesh
 from costmodel.pipeline import Pipeline
 from planner.graph.dag import Graph, Op
 from planner.options import Options
@@ -20,10 +14,10 @@ from planner.rewrites.abridging import Abridged, Twin
 from planner.rewrites.fusion import with_fusion
 from planner.rewrites.micro_batches import SamplesInteract, split_micro_batches
 from planner.search.checkpointing import levels
+from planner.search.floors import Floors, SerialStep
 from planner.search.folding import FoldedGraph
 from planner.sharding.analysis import GraphAnalysis
 from planner.sharding.pins import Demands, demands_in, divide_evenly
-from planner.sharding.pricing import price
 from planner.sharding.subdimensions import batch_rows
 
 _MOST_MICRO_BATCHES = 64  # that the search tries by itself
@@ -32,26 +26,6 @@ _MOST_IN_A_PIPELINE = 512
 
 class UnlikeTwins(Exception):
     """Splitting into micro-batches rewrote a block differently from the one that stands for it."""
-
-
-class SerialStep(NamedTuple):
-    """The step on one device with unlimited memory."""
-
-    time_s: float
-    state_bytes: float  # parameters, gradients and optimizer state
-    passes_s: float  # the part of `time_s` in forward and backward
-    launches_s: float  # kernel launches of one micro-batch, which no sharding shortens
-    stored_bytes: float  # parameters and optimizer state
-    levels: list[list[float]]  # for each level of checkpointing: recompute's time, and saved bytes
-
-    def recompute_s(self, room_bytes: float) -> float:
-        """The least, by any mix of two levels, for the saved tensors to fit or come nearest."""
-        room_bytes = max(room_bytes, min(size for _, size in self.levels))
-        return min(
-            lean_s + (fast_s - lean_s) * min((room_bytes - lean) / max(full - lean, 1), 1)
-            for (fast_s, full), (lean_s, lean) in itertools.product(self.levels, repeat=2)
-            if lean <= min(room_bytes, full)
-        )
 
 
 class SearchWorkload:
@@ -77,13 +51,13 @@ class SearchWorkload:
         self._keeps_pins = functools.cache(self._pins_divide)
         self.folded, self.whole = functools.cache(self._folded), functools.cache(self._whole)
         self._by_stages = functools.cache(self._counts)
-        self.serial = functools.cache(self._serial)
-        self.least_sends_s = functools.cache(self._least_sends_s)
         chain = functools.cache(functools.partial(SegmentChain, abridged))
         self.chain = functools.cache(
             lambda stages: chain(cuts or cut_points(abridged.whole, stages))
         )
         self.base = self.folded(options.micro_batches or 1)  # at the lowest count
+        self.serial = functools.cache(functools.partial(SerialStep.of, self.base))
+        self.floors = Floors(self.serial, self.chain_for)
 
     def counts(self, stages: int = 1) -> list[int]:
         return self._by_stages(min(stages, 2))
@@ -107,27 +81,10 @@ class SearchWorkload:
         """What NCCL's communicators take off the memory limit. A user's cap counts only tensors."""
         return 0 if self.options.memory else communicator_bytes(used, cluster, mesh)
 
-    def floor_s(self, pipeline: Pipeline, count: int, limit_bytes: int) -> float:
-        """A bound without a DP: one device's time and memory split perfectly, with the bubble."""
-        serial, devices = self.serial(pipeline.cluster), pipeline.cluster.devices
-        spare_bytes = devices * limit_bytes - serial.stored_bytes
-        in_flight = pipeline.mean_in_flight(range(pipeline.stages), count)
-        passes_s = serial.passes_s + serial.recompute_s(spare_bytes * count / in_flight)
-        passes_s = max(passes_s / devices, count * serial.launches_s / pipeline.stages)
-        rest_s = (serial.time_s - serial.passes_s) / devices
-        sends_s = self.least_sends_s(pipeline, count)
-        return passes_s * (1 + pipeline.bubble(count)) + rest_s + sends_s
-
-    def _least_sends_s(self, pipeline: Pipeline, count: int) -> float:
-        """Fewer virtual stages than the pipeline's would send less, but have a larger bubble."""
-        if pipeline.stages == 1:
-            return 0.0
-        chain, most = self.chain(pipeline.stages), pipeline.virtual_stages
-        passes_s = self.serial(pipeline.cluster).passes_s / pipeline.cluster.devices
-        return min(
-            chain.least_sends_s(x, count) + passes_s * (x.bubble(count) - pipeline.bubble(count))
-            for x in (replace(pipeline, virtual_stages=n) for n in range(min(most, 2), most + 1))
-        )
+    def chain_for(self, pipeline: Pipeline) -> SegmentChain:
+        """That of its stages, unless its virtual stages need finer cuts."""
+        chain = self.chain(pipeline.stages)
+        return chain if chain.segments >= pipeline.depth else self.chain(pipeline.depth)
 
     def _can_split(self, count: int) -> bool:
         """A model that pairs its samples, say, allows some counts and not others."""
@@ -160,28 +117,3 @@ class SearchWorkload:
         if (twins := abridged.twins(graph, short.graph)) is None:
             raise UnlikeTwins
         return GraphAnalysis(graph, short.optimizer, short.alltoall), twins
-
-    def _serial(self, cluster: Cluster) -> SerialStep:
-        analysis, mesh = self.base.analysis, Mesh.of_one(cluster)
-        time_s = state_bytes = passes_s = launches = stored_bytes = 0.0
-        by_level = np.zeros((len(self.levels), 2))
-        for op, copies in self.base.copies.items():
-            strategy = analysis.candidates(op, mesh, {})[0]
-            cost = price(analysis.cost_keys[op], strategy, mesh, analysis.optimizer)
-            time_s += copies * cost.time_s
-            state_bytes += copies * (cost.memory.total_bytes - cost.memory.activation_bytes)
-            stored_bytes += copies * (cost.memory.parameter_bytes + cost.memory.optimizer_bytes)
-            if op.target and analysis.graph.weights.isdisjoint(op.outputs):
-                saves = self.base.multiplicity([op]).before_peak_op
-                for sums, level in zip(by_level, self.base.levels, strict=True):
-                    own = price(level.cost_keys[op], strategy, mesh, analysis.optimizer)
-                    is_kept = op not in level.recomputation.dropped
-                    sums[0] += copies * own.forward_s * (op in level.recomputation.repeated)
-                    sums[1] += saves * own.memory.activation_bytes * is_kept
-            if op.target:
-                passes_s += copies * (cost.forward_s + cost.backward_s)
-            if op.target and not op.on_host:
-                kernels = fused.kernels if (fused := analysis.graph.fused.get(op)) else 1
-                launches += copies * kernels * (bool(cost.forward_s) + bool(cost.backward_s))
-        launches_s, curve = launches * cluster.device.launch_s, by_level.tolist()
-        return SerialStep(time_s, state_bytes, passes_s, launches_s, stored_bytes, curve)

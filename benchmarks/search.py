@@ -16,6 +16,7 @@ from costmodel.units import format_seconds
 
 GIB = 2**30
 MOST_BYTES = 2 * GIB
+TIE = 0.01  # within which the simplest plan wins
 MOST_GAP, MOST_PIPELINE_GAP, MOST_SMALL_GAP = 0.03, 0.10, 0.02
 PARTS = ("models", "layers", "devices", "unrepeated")
 MET, MISSED = "met", "MISSED"
@@ -23,7 +24,7 @@ MET, MISSED = "met", "MISSED"
 _TIMES = ["Model", "Cluster", "Batch", "Floor", "Command", "CPU", "Start-up", "Capture", "Search"]
 _TIMES += ["Save and exit", "Floors", "Peak (at most 2 GiB)"]
 _PLANS = ["Model", "Mesh", "Micro-batches", "Step", "Bound", "Gap", "Shown gap grew (never)"]
-_PLANS += ["Best style that fits", "Its step", "Plan / style (at most 1)"]
+_PLANS += ["Best style that fits", "Its step", "Plan / style (at most 1.01)"]
 _GROWTHS = ("Ten times larger", "Search before", "Search after", "At most", "Ratio")
 
 Row = Sequence[object]
@@ -124,7 +125,7 @@ def _quality(model: Model, run: Measured) -> Row:
     against: Row = "none", "", MET
     if fitting:
         style, style_s = min(fitting.items(), key=lambda item: item[1])
-        ratio = _judged(f"{step_s / style_s:.3f}", step_s <= style_s)
+        ratio = _judged(f"{step_s / style_s:.3f}", step_s <= (1 + TIE) * style_s)
         against = style, format_seconds(style_s), ratio
     mesh, most = "x".join(map(str, summary["mesh"])), MOST_GAP
     if summary["stages"] > 1:

@@ -134,3 +134,16 @@ def test_a_small_gather_has_its_own_latency_and_that_of_its_transpose(backward):
     found = routes.gather_latencies_s([split], [whole], most_bytes=256).ravel().tolist()
     assert found == [there_s, back_s * backward] and back_s > 0
     assert not routes.gather_latencies_s([split], [whole], most_bytes=255).any()
+
+
+def test_what_is_beside_a_paths_longest_reshard_is_the_sum_of_its_others():
+    mesh, payload = mesh_of(2, 4, nodes=2), Payload((512, 1024), 2, True)
+    layouts = tuple(map(layout, ("R R", "S0 S0", "S0 S1", "S1 R", "P S0", "R S1", "P P")))
+    routes = Routes(payload, mesh, frozenset(layouts), True)
+    found, lengths = routes.beside_longest_s(layouts, layouts), set()
+    for (i, a), (j, b) in itertools.product(enumerate(layouts), repeat=2):
+        if routes.times_s([a], [b]) < np.inf:
+            *others, _ = sorted(routes.path(a, b), key=lambda x: x.time_s) or [None]
+            assert found[:, i, j].sum() == pytest.approx(sum(x.time_s for x in others), abs=1e-12)
+            lengths.add(len(others))
+    assert lengths >= {0, 1, 2}

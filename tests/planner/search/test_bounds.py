@@ -24,7 +24,8 @@ from planner.rewrites.abridging import abridge
 from planner.search.candidates import estimate, simulate
 from planner.search.coefficients import MOMENTS, PASSES
 from planner.search.lagrangian import best_strategies, time_multipliers
-from planner.search.spaces import FullSpace
+from planner.search.primal_recovery import recover
+from planner.search.spaces import BaselineSpace, FullSpace
 from planner.search.workload import SearchWorkload
 from planner.sharding.analysis import Assignment
 from planner.sharding.paths import paths
@@ -120,3 +121,44 @@ def test_a_count_priced_from_one_micro_batch_is_just_below_its_own_graphs_price(
             for priced in (1, count)
         )
         assert (0.9 if s_per_byte else 0.97) * exact < relaxed <= exact
+
+
+@pytest.mark.parametrize(("stages", "count"), [(1, 1), (1, 4), (2, 2), (2, 8), (4, 4)])
+def test_a_floor_is_below_every_plan_and_sees_recompute_and_a_long_head(stages, count, long_headed):
+    cluster, limit_bytes = load_cluster("4xH100"), 12 * 2**30
+    options = Options(stages=stages, micro_batches=count, memory=limit_bytes, compile=False)
+    workload = SearchWorkload(abridge(long_headed, {}), options, {}, True)
+    space = BaselineSpace(workload, cluster, ("fsdp",), None, (stages,))
+    (mesh,), even_s = next(space.tiers()), workload.serial(cluster).time_s / 4
+    for pipeline in space.pipelines(mesh):
+        problem = space.problem(mesh, count).under(pipeline)
+        for limit in limit_bytes, 2**40:
+            plan = simulate(recover(problem, None, 0.0, limit, Deadline())[0])
+            floor_s = workload.floors.step_s(pipeline, count, limit)
+            assert floor_s <= plan.program.time_s or not plan.fits
+    if stages == 4:  # the head is over half of the model, and one stage runs it for all
+        assert floor_s > 2 * even_s
+    if count == 1:
+        assert workload.floors.step_s(pipeline, count, 2**28) > 1.05 * floor_s
+
+
+@pytest.fixture(scope="module")
+def long_headed():
+    with torch.device("meta"):
+        model = transformer("llama", hidden_size=2048, num_hidden_layers=4, vocab_size=65536)
+    return captured(model, tokens(16, 2048))
+
+
+def test_a_weight_that_two_collectives_gather_is_not_taken_to_overlap_in_both():
+    with torch.device("meta"):
+        model = transformer("llama", hidden_size=4096, intermediate_size=8192, num_hidden_layers=4)
+    graph, cluster = captured(model, tokens(32, 4096), precision="bf16"), load_cluster("4x8xH100")
+    workload = SearchWorkload(abridge(graph, {}), Options(recompute="none"), {}, True)
+    problem = FullSpace(workload, cluster).problem(Mesh(cluster, (2, 16)), 1)
+    multipliers = time_multipliers(problem)
+    multipliers[MOMENTS] = 1e-11  # at which it shards the weights over both axes
+    column, _ = best_strategies(problem, 1, 0, multipliers, Deadline())
+    totals = problem.totals(column.choices, 1, 0).summed(time_multipliers(problem))
+    estimate_s = totals @ time_multipliers(problem) + totals[PASSES].clip(0).sum()
+    program = simulate(estimate(problem, column.choices, multipliers, 2**40)).program
+    assert 0.98 * program.time_s < estimate_s <= program.time_s

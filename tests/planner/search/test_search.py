@@ -84,7 +84,9 @@ def test_auto_lies_between_its_bound_and_every_style_that_fits(cluster, batch):
     summary = shardwright.plan(*gpt2(batch), cluster=cluster).summary()
     styles = [style["step_time_s"] for style in summary["baselines"].values() if style["fits"]]
     assert 0.8 * summary["step_time_s"] < summary["lower_bound_s"] <= summary["step_time_s"]
-    assert summary["step_time_s"] <= min(styles)
+    assert summary["step_time_s"] <= 1.01 * min(styles)
+    assert summary["step_time_s"] in styles or 1.01 * summary["step_time_s"] < min(styles)
+    assert ("tensor" in summary["baselines"]) == (cluster != "2x4xA100")  # it stays in a node
     assert summary["ops_without_rule"] == []
 
 

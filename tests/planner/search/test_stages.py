@@ -142,7 +142,7 @@ def test_a_slow_link_gets_a_pipeline_across_it(decoder, slow_link, tmp_path):
     summary, styles = plan.summary(), plan.summary()["baselines"]
     assert summary["stages"] > 1
     assert summary["lower_bound_s"] <= summary["step_time_s"]
-    assert summary["step_time_s"] <= styles.pop("pipeline+fsdp+tensor")["step_time_s"]
+    assert summary["step_time_s"] <= 1.01 * styles.pop("pipeline+fsdp+tensor")["step_time_s"]
     assert summary["step_time_s"] < min(style["step_time_s"] for style in styles.values()) / 1.5
     plan.save(tmp_path / "plan.json")
     assert shardwright.Plan.load(tmp_path / "plan.json").program == plan.program

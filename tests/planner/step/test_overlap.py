@@ -7,6 +7,7 @@ import pytest
 import torch
 from harness.programs import program_of, steps_of
 from one_process import Net
+from small_models import tokens
 from torch import nn
 
 import shardwright
@@ -14,9 +15,11 @@ from costmodel.cluster import every_collective
 from costmodel.cluster_file import load_cluster
 from costmodel.mesh import Mesh
 from planner.capture.batch import read_batch
+from planner.capture.example import capture
 from planner.capture.export import Purpose, Subject
 from planner.capture.variants import Variants
 from planner.graph.edges import carried
+from planner.options import Options
 from planner.plan.program import (
     ACCUMULATED,
     BACKWARD,
@@ -26,9 +29,11 @@ from planner.plan.program import (
     RESHARD_AFTER_FORWARD,
 )
 from planner.rewrites.micro_batches import split_micro_batches
+from planner.search.search import search
 from planner.sharding.analysis import Assignment, GraphAnalysis
 from planner.sharding.baselines import baseline_options
 from planner.sharding.paths import paths
+from planner.solver import Deadline
 from planner.step.memory import peaks
 
 CASES = [
@@ -130,3 +135,20 @@ def test_a_step_pays_a_latency_for_each_call_and_not_for_each_coalesced_weight()
     calls = sum(plan.summary()["collectives"].values())
     assert calls < sum(len(op.collectives()) for op in plan.program.ops)
     assert plan.step_time_s == pytest.approx(10.0 * calls, rel=1e-3)
+
+
+def test_a_weight_is_gathered_again_even_if_the_next_unit_runs_nothing():
+    import transformers
+
+    sizes = dict.fromkeys(("hidden_size", "moe_intermediate_size", "vocab_size"), 64)
+    sizes |= dict.fromkeys(("kv_lora_rank", "q_lora_rank", "v_head_dim", "n_routed_experts"), 8)
+    sizes |= dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads"), 2)
+    sizes |= {"first_k_dense_replace": 0, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2}
+    config = transformers.AutoConfig.for_model("deepseek_v3", **sizes, use_cache=False)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    fixed = {"mode": "fsdp", "stages": 2, "micro_batches": 2, "schedule": "1f1b", "offload": False}
+    options, cluster = Options(**fixed, memory=1, precision="bf16"), load_cluster("4xH100")
+    graph = capture(model, tokens(4, 8), None, options, None).graph
+    with pytest.raises(shardwright.ShardwrightError, match="no plan fits"):  # at its leanest
+        search(graph, cluster, options, (), Deadline(), baselines=False, cuts=(9,))

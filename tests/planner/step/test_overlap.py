@@ -140,8 +140,9 @@ def test_a_step_pays_a_latency_for_each_call_and_not_for_each_coalesced_weight()
 def test_a_weight_is_gathered_again_even_if_the_next_unit_runs_nothing():
     import transformers
 
-    sizes = dict.fromkeys(("hidden_size", "moe_intermediate_size", "vocab_size"), 64)
-    sizes |= dict.fromkeys(("kv_lora_rank", "q_lora_rank", "v_head_dim", "n_routed_experts"), 8)
+    sizes = {"vocab_size": 64, "hidden_size": 32, "moe_intermediate_size": 16}
+    sizes |= dict.fromkeys(("kv_lora_rank", "q_lora_rank", "v_head_dim"), 8)
+    sizes |= dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "n_routed_experts"), 4)
     sizes |= dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads"), 2)
     sizes |= {"first_k_dense_replace": 0, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2}
     config = transformers.AutoConfig.for_model("deepseek_v3", **sizes, use_cache=False)

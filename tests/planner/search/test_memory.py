@@ -16,8 +16,8 @@ import shardwright
 from costmodel.mesh import Mesh
 from planner.capture.example import capture
 from planner.options import FULL, SELECTIVE, Options
-from planner.search import knapsack
 from planner.search.checkpointing import levels, recomputed_ops
+from planner.search.memory import knapsack
 from planner.sharding.analysis import GraphAnalysis
 from planner.step.adapt import as_stored
 from shardwright import ShardwrightError

@@ -63,7 +63,7 @@ def branch_and_bound(
             tree.offer(*recover(plan.problem, None, tree.bound_s, limit_bytes, deadline))
             break
     found, best = tree.explored(), tree.best
-    if best and best.fits:
+    if best and best.fits and not (best.balance and best in seeds):  # whose own search did this
         tree.explore(tree.open(space.finer(best), best.problem.count), TIE)
         if tree.best and tree.best.rank.beats(best.rank, TIE):
             return tree.explored()

@@ -194,7 +194,7 @@ def _figures(op: PlannedOp) -> tuple[tuple[str, str], ...]:
         "backward": op.backward_s,
         "recompute": op.recompute_s,
         "optimizer": op.optimizer_s,
-        "collectives, total": calls_s,
+        "total collectives": calls_s,
         "copies": sum(each.time_s for each in op.reshards if each.kind in LOCAL_KINDS),
         "host copies": op.transfer_s,
     }

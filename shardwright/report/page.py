@@ -10,6 +10,7 @@ import jinja2
 
 from costmodel.units import format_bytes, format_seconds
 from planner.plan import words
+from planner.plan.parallelism import parallel_form
 from planner.plan.program import PlanData
 from shardwright.report import costs, overview
 from shardwright.report.details import split_family
@@ -45,6 +46,7 @@ def page(named: tuple[str, PlanData], other: tuple[str, PlanData] | None = None)
         plan=plan,
         summary=figures(plan),
         opening=opening(plan),
+        form=str(parallel_form(plan)),
         axes=overview.axes(plan),
         axis_times=costs.collectives_by_axes(program),
         times=overview.time_parts(events),

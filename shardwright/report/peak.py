@@ -13,7 +13,7 @@ from shardwright.report.details import weight_chain
 from shardwright.report.outline import Outline
 
 _MOST_ROWS = 8
-_NOTICEABLE = 0.01  # of the peak
+_NOTICEABLE, _NEGLIGIBLE = 0.01, 0.001  # of the peak
 
 
 class PeakRow(NamedTuple):
@@ -78,8 +78,10 @@ def _sum(memories: Iterable[Memory]) -> Memory:
 
 def _largest(rows: list[PeakRow]) -> list[PeakRow]:
     rows = sorted(rows, key=lambda row: -row.memory.total_bytes)
-    if len(rest := rows[_MOST_ROWS:]) > 1:
-        rows[_MOST_ROWS:] = [PeakRow(f"{len(rest)} more", None, _sum(row.memory for row in rest))]
+    least_bytes = _NEGLIGIBLE * sum(row.memory.total_bytes for row in rows)
+    count = min(_MOST_ROWS, sum(row.memory.total_bytes >= least_bytes for row in rows))
+    if len(rest := rows[count:]) > 1:
+        rows[count:] = [PeakRow(f"{len(rest)} more", None, _sum(row.memory for row in rest))]
     return rows
 
 

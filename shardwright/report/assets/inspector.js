@@ -112,7 +112,10 @@ function tensorsPart(op, card) {
     const spans = stages.map((stage) => listDevices(range(devices).map((rank) => stage * devices + rank)));
     input.setAttribute("aria-invalid", !runsOn(device));
     fault.textContent = runsOn(device) ? "" : `Give one of the devices that run this op: ${spans.join(", ")}.`;
-    if (!runsOn(device)) return replaceContent(list);
+    if (!runsOn(device)) {
+      replaceContent(list);
+      return fault.scrollIntoView({ block: "nearest" });
+    }
     inspected.device = device;
     const part = (tensor, role, title) => tensorPart(tensor, role, title, device - (device % devices), choose);
     const inputs = card.inputs.map((tensor, at) => {

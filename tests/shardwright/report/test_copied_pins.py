@@ -16,10 +16,11 @@ from tests.shardwright.report.test_page import copy_pin
 
 pytestmark = pytest.mark.slow
 
+ROUTED = "experts=((4,1),(4,1),(4,1),(2,1,1),(2,1,1))"
 # The job, the options that stay, those that only made the first plan, and a split that it has.
 CASES = {
     "pipeline": ("long_batch", "--cluster 2x4xH100 --precision bf16", "--stages 2", "batch"),
-    "experts": ("mixture", "--cluster 4xH100", "--mode fsdp+expert --mesh 2x2", "batch+expert"),
+    "experts": ("mixture", "--cluster 4xH100", f"--mesh 2x2 --pin {ROUTED}", "batch+expert"),
     "sequence": ("long_sample", "--cluster 4xH100", "", "sequence"),
 }
 IN_EVERY_SPLIT = "experts", "scaled_dot_product_attention"
@@ -59,6 +60,7 @@ def test_plan_keeps_every_kind_of_pin_on_the_page(visit, run, folder, shell_word
     status, _, errors = run(*line, *first_options.split(), "--report", "pins.html")
     assert status == 0, errors
     assert any(split in op.splits for op in Plan.load("pinned.json").program.ops if op.is_major)
+    assert (case == "pipeline") == ("chunked cross-entropy" in str(Plan.load("pinned.json")))
     page, faults = visit(folder / "pins.html"), []
     offers = list(kinds_of_pin(json.loads(page.locator("#data").text_content())))
     assert len(offers) > 15

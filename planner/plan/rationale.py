@@ -34,7 +34,7 @@ class Choice:
     chosen: Candidate
     runner_ups: tuple[Candidate, ...]
     inputs_decide: bool  # the slices of the inputs settle those of the outputs
-    is_inserted: bool = False  # for mixed precision or micro-batches, and not the model's own
+    is_inserted: bool = False  # by a rewrite, such as mixed precision, so no pin can name it
 
 
 @dataclass(frozen=True)

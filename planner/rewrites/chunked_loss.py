@@ -64,6 +64,13 @@ def fusable(graph: Graph) -> Collection[str]:
     return {head.projection.name for head in _heads(graph)}
 
 
+def views_of_features(graph: Graph) -> Iterator[Op]:
+    """The views just before each fused loss. To a pin, their names may mean views of the logits."""
+    for op in graph.of_kind(kinds.CHUNKED_LOSS):
+        while (op := graph.producer[op.inputs[0]]).kind in _VIEWS:
+            yield op
+
+
 def worth_chunking(graph: Graph, cluster: Cluster, options: Options) -> dict[str, int]:
     """The `rows` of `chunk_losses`, for the unpinned losses whose logits outgrow a chunk."""
     draws, found = random.Random(f"chunks {options.seed or 0}"), {}

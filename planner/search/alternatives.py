@@ -26,6 +26,7 @@ from planner.graph.edges import Edge, carried, operands
 from planner.options import MOST_AXES
 from planner.plan.program import ACCUMULATED, KEPT, RESHARD_AFTER_FORWARD, Program
 from planner.plan.rationale import Candidate, Choice, Obstacle, Rationale
+from planner.rewrites.chunked_loss import views_of_features
 from planner.rules import factors_of
 from planner.sharding.analysis import Assignment, GraphAnalysis
 from planner.sharding.pricing import price
@@ -154,8 +155,9 @@ def _choices(analysis: GraphAnalysis, program: Program, assignment: Assignment) 
     ops, mesh = analysis.graph.ops, assignment.mesh
     boundaries, alike = _Boundaries(analysis, assignment), defaultdict[Hashable, list[int]](list)
     recomputation = boundaries.recomputation
+    inserted = {*(op for op in ops if op.is_inserted), *views_of_features(analysis.graph)}
     for index, (op, planned) in enumerate(zip(ops, program.ops, strict=True)):
-        state = op in recomputation.dropped, op in recomputation.repeated, op.is_inserted
+        state = op in recomputation.dropped, op in recomputation.repeated, op in inserted
         cost_key = id(analysis.cost_keys[op])  # equal ones are one object
         key = cost_key, analysis.subdims.options[op], planned.splits, assignment.strategies[op]
         alike[key, state, *boundaries.of(op)].append(index)
@@ -163,7 +165,7 @@ def _choices(analysis: GraphAnalysis, program: Program, assignment: Assignment) 
         op = ops[indices[0]]
         chosen = assignment.strategies[op]
         first, *others = _ranked(analysis, recomputation, mesh, op, chosen, boundaries.of(op))
-        yield Choice(tuple(indices), first, tuple(others), _inputs_decide(op), op.is_inserted)
+        yield Choice(tuple(indices), first, tuple(others), _inputs_decide(op), op in inserted)
 
 
 def _ranked(

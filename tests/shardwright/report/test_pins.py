@@ -4,6 +4,8 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
+from one_process import Net
 from torch import nn
 
 import shardwright
@@ -44,6 +46,15 @@ def test_an_added_op_has_no_pin_and_a_micro_batchs_twin_has_its_originals(lean_p
     pinned = shardwright.plan(job.Lean(), job.lean.batch, pins=wanted, **job.LEAN)
     assert wanted.keys() == {":flatten#2"} and len(flags) > 1
     assert re.findall("--pin .*", explain(pinned, ":flatten#2.1"))[0] == flags[-1]
+
+
+def test_a_view_that_the_chunked_loss_moved_has_no_pin():
+    """Pinned, it would be a view of the logits again, whose odd width nothing divides."""
+    head = nn.Linear(8, 50257)
+    model = Net(lambda net, x, y: F.cross_entropy(net.head(x).flatten(0, 1), y), head=head)
+    batch = torch.empty(8, 8192, 8), torch.zeros(65536, dtype=torch.long)
+    plan = shardwright.plan(model, batch, cluster="2xH100", mode="data", micro_batches=1)
+    assert "chunked cross-entropy" in str(plan) and "--pin" not in explain(plan, ":flatten#1")
 
 
 class Lookup(nn.Module):

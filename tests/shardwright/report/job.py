@@ -99,6 +99,7 @@ class Tied(nn.Module):
 
 tied = shardwright.Job(Tied, tuple(torch.zeros(16, 2048, dtype=torch.long) for _ in range(2)))
 PIPED = {"cluster": "4x2xH100", "stages": 4, "micro_batches": 8, "schedule": "1f1b"}
+PIPED["mode"] = "data"  # with no weights to gather, no pass starts before its message arrives
 lean = shardwright.Job(Lean, tuple(torch.zeros(16, 4, dtype=torch.long) for _ in range(2)))
 LEAN = {"cluster": "2xH100", "micro_batches": 4, "recompute": "full", "precision": "bf16"}
 job = shardwright.Job(Model, (torch.zeros(8, 128, WIDTH), torch.zeros(8, 128, dtype=torch.long)))

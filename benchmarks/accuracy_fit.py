@@ -17,9 +17,8 @@ START = {
     "gpu.launch_s": 20e-6,
     "gpu.overlap": 0.85,
     "gpu.memory_efficiency": 0.85,
-    **{f"{generation}.matmul_sustained": 0.9 for generation in _GENERATIONS},
-    "A100.attention_sustained": 0.9,
-    "H100.attention_sustained": 0.5,  # its kernel rows are FlashAttention-3's, which no run uses
+    **{f"{generation}.sustained": 0.9 for generation in _GENERATIONS},
+    "H100.flash_2_share": 0.5,  # its kernel rows are FlashAttention-3's, which no run uses
 }
 _MOST_ROWS = 150  # that a framework's rows count for together, so that none outweighs the others
 

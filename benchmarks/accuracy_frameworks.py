@@ -5,6 +5,7 @@ Nothing here is fitted, and no framework has a factor on its step time.
 Sources:
   [titan]    https://github.com/pytorch/torchtitan, its Llama model
   [nanotron] https://github.com/huggingface/nanotron: models/llama.py, models/base.py and trainer.py
+  [foundry]  https://github.com/mosaicml/llm-foundry: scripts/train/benchmarking, and yamls/pretrain
   [fa2]      Dao, FlashAttention-2, arXiv 2307.08691, section 4.1
 """
 
@@ -40,7 +41,7 @@ FRAMEWORKS = {
     # [nanotron]: with ZeRO-1 it uses no DDP, and sums the gradients after backward.
     "nanotron": Framework(COPYING, has_masters=True, overlaps_zero_1=False, weighs_head=True),
     "megatron-deepspeed": Framework(overlaps=False),
-    # Assumed: these runs of 2023 use the Triton kernel, as MPT did. [fa2] is 1.4 times as fast as
-    # that in forward, and twice in backward.
+    # [foundry]: the sweep runs the models' files, which set `attn_impl: triton`. [fa2] is 1.4 times
+    # as fast as that kernel in forward, and twice in backward.
     "llm-foundry": Framework(attention_slowdown=1.8),
 }

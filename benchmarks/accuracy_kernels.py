@@ -29,7 +29,7 @@ START = {
     **{f"{generation}.matmul_efficiency": 0.8 for generation in _GENERATIONS},
     **{f"{generation}.attention_efficiency": 0.8 for generation in _GENERATIONS},
 }
-_ALONE = {name: 1.0 for name in FIGURES if name.endswith("_sustained")}
+_ALONE = {name: 1.0 for name in FIGURES if name.endswith((".sustained", ".flash_2_share"))}
 _FOLDS = 5
 
 

@@ -174,11 +174,10 @@ def presets(fitted: Mapping[str, float]) -> dict[str, Preset]:
     def gpu(
         name: str, sm: int, like: str, memory_bytes: int, bandwidth: float, rates: ByName
     ) -> Device:
-        def efficiency(kind: str) -> float:
-            """What a kernel reaches alone, times the share of that which training sustains."""
-            sustained = fitted[f"{like.replace('B200', 'H100')}.{kind}_sustained"]
-            return fitted[f"{like}.{kind}_efficiency"] * sustained
-
+        # A long run lowers the clock, so all kernels sustain one share of what they reach alone.
+        sustained = fitted[f"{like.replace('B200', 'H100')}.sustained"]
+        # After the A100, attention was timed alone with newer kernels than training runs use.
+        flash_2 = 1.0 if like == "A100" else fitted["H100.flash_2_share"]
         return Device(
             name,
             "cuda",
@@ -187,8 +186,8 @@ def presets(fitted: Mapping[str, float]) -> dict[str, Preset]:
             bandwidth,
             launch_s=fitted["gpu.launch_s"],
             overlap=fitted["gpu.overlap"],
-            matmul_efficiency=efficiency("matmul"),
-            attention_efficiency=efficiency("attention"),
+            matmul_efficiency=fitted[f"{like}.matmul_efficiency"] * sustained,
+            attention_efficiency=fitted[f"{like}.attention_efficiency"] * sustained * flash_2,
             convolution_efficiency=CONVOLUTION_EFFICIENCY,
             memory_efficiency=fitted["gpu.memory_efficiency"],
             kernel_s=fitted["gpu.kernel_s"],

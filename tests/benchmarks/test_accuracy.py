@@ -117,7 +117,7 @@ def test_the_fit_finds_the_figures_that_made_the_times():
     sizes, runs = Sizes("llama", 2, 2048, 16, 16, 8192, 4096, 4096), []
     for degrees, count in ((1, 1, 1), 1), ((1, 1, 8), 8), ((2, 1, 2), 2):
         runs.append(Run("", "", sizes, "bf16", 8, "H100", 0, degrees, 1, count, "none", 1.0))
-    truth = {name: 1.2 * FIGURES[name] for name in ("gpu.launch_s", "H100.matmul_sustained")}
+    truth = {name: 1.2 * FIGURES[name] for name in ("gpu.launch_s", "H100.sustained")}
     timed = [
         x._replace(measured_s=y.time_s) for x, y in zip(runs, predict(runs, truth, 1), strict=True)
     ]

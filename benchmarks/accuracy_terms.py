@@ -2,7 +2,7 @@
 
 Each distinct op of the slowest stage is a term. It takes the longer of its launches and its work,
 and its work is linear in the inverses of the efficiencies. The step's time scales with their sum.
-That is exact at the figures that were planned with, and every reported error is simulated anew.
+That is exact at the figures that were planned with, and close to a new simulation near them.
 """
 
 from collections import Counter

@@ -73,7 +73,8 @@ def fit_link_errors(calls: Sequence[Call]) -> Figures:
 
 
 def write(figures: Figures) -> None:
-    lines = [f'    "{name}": {value:.3g},\n' for name, value in sorted(figures.items())]
+    rounded = {name: float(f"{value:.3g}") for name, value in sorted(figures.items())}
+    lines = [f'    "{name}": {value},\n' for name, value in rounded.items()]
     text = f'"""{fitted.__doc__}"""\n\nFIGURES = {{\n{"".join(lines)}}}\n'
     Path(fitted.__file__).write_text(text, encoding="utf-8")
     print(f"wrote {fitted.__file__}:\n{''.join(lines)}", flush=True)

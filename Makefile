@@ -23,6 +23,20 @@ test-slow: .venv-test/installed
 test-slurm: .venv-test/installed
 	.venv-test/bin/pytest tests/slurm
 
+# The parsers of torchtitan and Megatron-LM read what `plan --for` prints.
+.PHONY: test-frameworks
+test-frameworks: .venv-test/installed .venv-frameworks/installed
+	FRAMEWORKS_PYTHON=$(CURDIR)/.venv-frameworks/bin/python .venv-test/bin/pytest tests/frameworks
+
+.venv-frameworks/installed: tests/frameworks/requirements.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet $(TORCH) torchdata 'datasets<4.8' tokenizers safetensors tyro \
+		tensorboard einops pillow spmd_types==0.2.3 torch_checkpointing==0.1.1 triton
+	$(@D)/bin/pip install --quiet --no-deps --only-binary :all: --python-version 3.12 \
+		--ignore-requires-python --requirement $< \
+		--target "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')"
+	touch $@
+
 # The core tests at both ends of setup.cfg's ranges. pip itself picks the highest versions.
 .PHONY: test-versions
 test-versions: .venv-lowest/installed .venv-highest/installed

@@ -4,7 +4,7 @@ import difflib
 import fnmatch
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -19,6 +19,7 @@ AUTO, RANDOM = "auto", "random"
 DATA, FSDP, TENSOR = "data", "fsdp", "tensor"
 PIPELINE = "pipeline"  # in a mode, it asks for two stages or more, and names no mesh axis
 NONE, SELECTIVE, FULL = "none", "selective", "full"  # levels of activation checkpointing
+ALTERNATE = "alternate"  # a level of other frameworks: selective, and every second linear too
 FP32, BF16, FP8 = "fp32", "bf16", "fp8"
 ONE_F_ONE_B, INTERLEAVED = "1f1b", "interleaved"
 MOST_AXES = 3
@@ -48,6 +49,26 @@ class Pin:
 
 
 @dataclass(frozen=True)
+class Conventions:
+    """What another framework fixes or forbids, for a search of only the plans that it can run.
+
+    Its tensor parallelism is Megatron's, with sequence parallelism. Context parallelism gathers
+    keys and values, and expert parallelism sends tokens by all-to-all.
+    """
+
+    name: str
+    layers: tuple[str, ...]  # the modules that a pipeline keeps whole
+    levels: tuple[str, ...]  # of activation checkpointing, the fastest first
+    zero_stage: int  # without a pipeline. With one, it is 1
+    regathers: bool  # activations in backward, instead of keeping them
+    chunks_loss: bool
+    obstacles: Callable[[Degrees], list[str]]  # why it can't run these, in sentences
+    runs: Callable[[Degrees, int], bool]  # whether it can with so many micro-batches
+    least_micro_batches: int = 1
+    most_virtual_stages: int | None = None
+
+
+@dataclass(frozen=True)
 class Options:
     """The user's options, as docs/python.md lists them. Bad values are refused on construction."""
 
@@ -71,6 +92,7 @@ class Options:
     schedule: str | None = None
     offload: bool | None = None
     parallelism: Mapping[str, int] | str | None = None
+    conventions: Conventions | None = None  # no user's option: `plan --for` sets it
 
     def __post_init__(self) -> None:
         words = self.mode.split("+") if isinstance(self.mode, str) else [""]
@@ -138,7 +160,7 @@ class Options:
     @property
     def by_degrees(self) -> bool:
         """Whether each mesh axis does one of the kinds of parallelism in DEGREES."""
-        return bool(self.degrees)
+        return bool(self.degrees or self.conventions)
 
     @property
     def is_auto(self) -> bool:
@@ -147,7 +169,8 @@ class Options:
 
     @property
     def fixed_text(self) -> str:
-        return f"parallelism {degrees_text(self.degrees)}"
+        parts = [f"parallelism {degrees_text(self.degrees)}"] * bool(self.degrees)
+        return " in ".join([*parts, self.conventions.name] if self.conventions else parts)
 
     @property
     def style(self) -> tuple[str, ...]:
@@ -249,7 +272,7 @@ class Options:
 
 
 def read_options(given: Mapping[str, Any]) -> Options:
-    known = [field.name for field in fields(Options)]
+    known = [field.name for field in fields(Options) if field.name != "conventions"]
     for name in given.keys() - known:
         nearest = difflib.get_close_matches(name, known, 1)
         advice = f"Did you mean {nearest[0]}?" if nearest else f"There are: {', '.join(known)}."

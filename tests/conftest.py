@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from rank_pool import RankPool
 
-collect_ignore = ["slurm"]  # left to `make test-slurm`
+collect_ignore = ["slurm", "frameworks"]  # left to `make test-slurm` and `make test-frameworks`
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -21,6 +21,7 @@ FOR_MICRO_BATCHES = ":micro."  # begins the names of the ops that micro-batches 
 RESHARD = ":reshard_"  # in the name of an identity op that enforces a pinned output's layout
 BOUNDARY = "boundary"  # a whole tensor that eager code passes to a planned module
 BY_VALUE = "by_value"  # an eager op whose result's shape depends on values, such as `x[mask]`
+EMBEDDING = "embedding"
 ATTENTION = "scaled_dot_product_attention"
 MASKED_ATTENTION = "masked_attention"  # its mask is a formula, and is never built
 ATTENTIONS = (ATTENTION, MASKED_ATTENTION)

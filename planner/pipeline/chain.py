@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -60,6 +60,13 @@ def cut_points(graph: Graph, stages: int) -> tuple[int, ...]:
     cuts = narrow if len(cuts) > _SHORT and len(narrow) >= stages else cuts
     stride = math.ceil(len(cuts) / max(_MOST_SEGMENTS, 4 * stages))
     return tuple(cuts[stride - 1 :: stride])
+
+
+def cuts_around(graph: Graph, layers: Sequence[str]) -> tuple[int, ...]:
+    """The positions among the placed ops at which one of these modules begins or ends."""
+    inside = functools.cache(lambda path: [x for x in layers if f"{path}.".startswith(f"{x}.")])
+    owners = itertools.pairwise(inside(op.module) for op in placed_ops(graph))
+    return tuple(at for at, (before, after) in enumerate(owners, 1) if before != after)
 
 
 class SegmentChain:

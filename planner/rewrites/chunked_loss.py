@@ -75,7 +75,7 @@ def worth_chunking(graph: Graph, cluster: Cluster, options: Options) -> dict[str
     """The `rows` of `chunk_losses`, for the unpinned losses whose logits outgrow a chunk."""
     draws, found = random.Random(f"chunks {options.seed or 0}"), {}
     memory_bytes = options.memory_bytes or cluster.device.memory_bytes
-    for head in _heads(graph):
+    for head in _heads(graph) if not options.conventions or options.conventions.chunks_loss else ():
         tokens = head.loss.inputs[1].elements
         if options.mode == RANDOM:
             rows = max(1, tokens // draws.choice([2, 5, 9])) * draws.randrange(2)

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from costmodel import host
 from costmodel.cluster import Cluster
+from costmodel.errors import ShardwrightError
 from costmodel.memory import OPTIMIZERS
 from costmodel.mesh import Mesh
 from costmodel.units import format_bytes, format_seconds
@@ -37,6 +38,10 @@ _NODE_DEVICES, _MOST_DEVICES = 8, 1024  # of the clusters that an error suggests
 _MORE_HOST = "a host with more memory (host_memory in a cluster file)"
 
 _logger = logging.getLogger("shardwright.search")
+
+
+class NothingFits(ShardwrightError):
+    """There are plans, and each needs too much memory."""
 
 
 class ProgressLog:
@@ -128,10 +133,12 @@ def nothing_fits(
     fixes = [f"{larger.name}, {works}" if larger else "more devices"]
     if short_host:
         fixes.append(_MORE_HOST)
-    elif options.offload is False and cluster.device.kind != "cpu":
+    elif options.offload is False and not options.conventions and cluster.device.kind != "cpu":
         fixes.append("CPU offload (offload=True)")
     is_fixed = options.mesh or options.pins or options.micro_batches or options.recompute
-    if not options.is_auto or is_fixed:
+    if options.conventions:
+        fixes.append("Shardwright's own executor (leave out --for)")
+    elif not options.is_auto or is_fixed:
         fixes.append("mode auto with nothing fixed")
     if options.memory:
         fixes.append("a higher memory cap")

@@ -170,6 +170,8 @@ def allowed_virtual_stages(workload: SearchWorkload, stages: int) -> list[int]:
     """The counts that the options allow, and for which the model has cuts enough."""
     counts = virtual_counts(workload.abridged.whole, workload.options.schedule, stages)
     most = workload.chain(stages).segments // stages if len(counts) > 1 else 0
+    if (own := workload.options.conventions) and own.most_virtual_stages:
+        most = min(most, own.most_virtual_stages)
     return [count for count in counts if count <= max(most, counts[0])]
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from planner.graph.blocks import repeated_blocks
 from planner.graph.dag import Graph, Op
-from planner.options import FULL, NONE, SELECTIVE
+from planner.graph.kinds import FP8_LINEAR
+from planner.options import ALTERNATE, FULL, NONE, SELECTIVE
 from planner.rules import factors_of
 from planner.sharding.analysis import GraphAnalysis
 from planner.sharding.pricing import cost_keys
@@ -17,7 +18,8 @@ from planner.step.recompute import Recomputation, can_recompute
 
 # A level recomputes the ops that free a byte for at most so many FLOPs. Three have names.
 Level = str | float
-_MOST_FLOPS_A_BYTE = {NONE: -1.0, SELECTIVE: 0.0, FULL: math.inf}
+_MOST_FLOPS_A_BYTE = {NONE: -1.0, SELECTIVE: 0.0, ALTERNATE: 0.0, FULL: math.inf}
+_LINEARS = ("linear", FP8_LINEAR)
 _MOST_UNNAMED = 2  # each level costs the search one more solve a round
 _WORTHWHILE = (
     0.01  # the share of a step's FLOPs that a level must save over a mix of its neighbours
@@ -95,7 +97,8 @@ def recomputed_ops(graph: Graph, level: Level) -> list[frozenset[Op]]:
             if any(user not in inside or (user.is_view and user in kept) for user in users):
                 kept.add(op)
         dropped = (op for op in inside - kept if can_recompute(op) and not op.is_view)
-        found.append(frozenset(x for x in dropped if _flops_a_byte(x) <= most))
+        linears = [op for op in ops if op.kind in _LINEARS][1::2] if level == ALTERNATE else []
+        found.append(frozenset(x for x in dropped if _flops_a_byte(x) <= most or x in linears))
     return list(filter(None, found))
 
 

@@ -62,6 +62,7 @@ class StepTerms(NamedTuple):
     stages: int
     in_flight: float
     virtual_stages: int = 1
+    fixed_policies: tuple[int, int] | None = None  # of activations and of weights
 
     @property
     def bubble_factor(self) -> float:
@@ -205,6 +206,11 @@ def reshard_coefficients(kind: EdgeKind, terms: StepTerms) -> np.ndarray:
     found = np.zeros((len(POLICIES), RESHARD_MEASURES, TOTALS))
     (_add_weight if kind.is_weight else _add_activation)(kind, terms, found)
     found *= terms.stage_share
+    if terms.fixed_policies and (kind.is_weight or not kind.state.is_dropped):
+        if (policy := terms.fixed_policies[kind.is_weight]) == RESHARD:
+            found[KEEP:, _GROWS, EXPOSED] = RULED_OUT
+        else:
+            found[:] = found[policy if terms.micro_batches > 1 else KEEP]
     if not kind.state.is_dropped:
         found[RESHARD, _SHRINKS, EXPOSED] = RULED_OUT
     elif not kind.is_weight:

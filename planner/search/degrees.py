@@ -22,7 +22,7 @@ from planner.rules import factors_of
 from planner.search.folding import FoldedGraph
 from planner.search.spaces import ByAxis, Space
 from planner.search.workload import SearchWorkload
-from planner.sharding.baselines import CONTEXT, QUERY_TENSOR, MeshAxis, axis_options
+from planner.sharding.baselines import CONTEXT, QUERY_TENSOR, AxisRole, axis_options
 from planner.sharding.expert_splits import expert_splits
 from planner.sharding.subdimensions import batch_rows
 
@@ -33,7 +33,7 @@ _LEAST_TOKENS = 4096  # of a sequence on one device, where the search chooses cp
 class DegreeMesh(Mesh):
     """Meshes of one shape differ if their axes do different things."""
 
-    roles: tuple[MeshAxis, ...]
+    roles: tuple[AxisRole, ...]
 
     def __hash__(self) -> int:
         return hash(self.roles)
@@ -68,29 +68,36 @@ class DegreeSpace(Space):
         options = workload.options
         super().__init__(workload, cluster, options.mesh_shape, stages)
         self._fixed, self._sizes = options.degrees, Divisible.of(workload.abridged.graph)
+        self._conventions, self._tried_counts = options.conventions, workload.counts(stages=2)
         every = [(x, y) for x in (self._cluster, *self._deeper) for y in self._completed(x)]
         valid = [(stage, degrees) for stage, degrees in every if not self._obstacles(degrees)]
         if not valid:
             nearest = min((self._obstacles(degrees) for _, degrees in every), key=len)
-            raise ShardwrightError(f"{options.fixed_text} can't hold: {' '.join(nearest)}")
+            raise ShardwrightError(f"no plan for {options.fixed_text}: {' '.join(nearest)}")
         usual = [each for each in valid if self._shape or self._is_usual(*each)] or valid
         self._degrees = {self._mesh(stage, degrees): degrees for stage, degrees in usual}
 
     def tiers(self) -> Iterator[Sequence[Mesh]]:
-        yield [mesh for mesh in self._degrees if mesh.cluster is self._cluster]
-
-    def deeper(self) -> list[Mesh]:
-        return [mesh for mesh in self._degrees if mesh.cluster is not self._cluster]
+        yield list(filter(self.counts, self._degrees))
 
     def allows(self, mesh: Mesh, count: int) -> bool:
-        return self._runs(self._degrees[mesh], count)
+        return count in self.counts(mesh)
+
+    def counts(self, mesh: Mesh) -> list[int]:
+        return self._counts(self._degrees[mesh])
 
     def _by_axis(self, folded: FoldedGraph, mesh: Mesh) -> ByAxis:
         assert isinstance(mesh, DegreeMesh)
         return lambda op: [axis_options(folded.analysis.subdims, op, x) for x in mesh.roles]
 
-    def _runs(self, degrees: Degrees, count: int) -> bool:
-        return self._sizes.samples % (count * degrees["dp"] * degrees["fsdp"]) == 0
+    def _counts(self, degrees: Degrees) -> list[int]:
+        """Unless the count is fixed, one sample a rank is among them."""
+        workload, own, samples = self.workload, self._conventions, self._sizes.samples
+        counts, most = set(self._tried_counts), samples // _data_ranks(degrees)
+        if not workload.options.micro_batches and not workload.demands:
+            counts.add(most)
+        found = (x for x in sorted(counts) if x >= workload.base.count and most % x == 0)
+        return [count for count in found if not own or own.runs(degrees, count)]
 
     def _completed(self, stage: Cluster) -> Iterator[Degrees]:
         """Every way to fill in the degrees that aren't fixed, for a stage of these devices."""
@@ -124,6 +131,13 @@ class DegreeSpace(Space):
             found.append(f"ep={ep} splits experts, and none were found. Leave it out.")
         elif sizes.experts % ep:
             found.append(f"ep={ep} doesn't divide the {sizes.experts} experts. Change it.")
+        if own := self._conventions:
+            found += own.obstacles(degrees)
+        if own and not found and not self._counts(degrees):
+            found.append(
+                f"it can't split the batch into micro-batches that suit {degrees_text(degrees)}. "
+                "Change the batch, the count of micro-batches or the degrees."
+            )
         if self._shape and self._shape != (shape := self._mesh(self._cluster, degrees).shape):
             found.append(
                 f"{degrees_text(degrees)} has the mesh {shape}, not {self._shape}. Leave out mesh."
@@ -154,10 +168,11 @@ class DegreeSpace(Space):
             across[word] = math.gcd(left, sizes[word])
             left //= across[word]
         halves = (
-            (MeshAxis(word, size // across[word]), MeshAxis(word, across[word], True))
+            AxisRole(word, part, splits_experts, bool(self._conventions))
             for word, size in sizes.items()
+            for part, splits_experts in ((size // across[word], False), (across[word], True))
         )
-        roles = tuple(x for x in itertools.chain(*halves) if x.size > 1) or (MeshAxis(DATA, 1),)
+        roles = tuple(x for x in halves if x.size > 1) or (AxisRole(DATA, 1),)
         return DegreeMesh(stage, tuple(x.size for x in roles), roles)
 
 

@@ -6,12 +6,14 @@ import signal
 import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 from costmodel.cluster import Cluster
 from planner import collector
 from planner.graph.blocks import repeated_blocks
 from planner.graph.dag import Graph
 from planner.options import Options
+from planner.pipeline.chain import cuts_around
 from planner.plan.outputs import CallOutputs
 from planner.plan.program import PlanData
 from planner.plan.rationale import Rationale
@@ -29,7 +31,7 @@ from planner.sharding.pins import with_pinned_results
 from planner.solver import Deadline
 from planner.step.adapt import model_ops
 
-_CUT_SHORT = (
+CUT_SHORT = (
     "The search was stopped early, so this is the best plan that it had found, and some "
     "baselines may be missing. Let it finish for a plan that may be faster."
 )
@@ -82,11 +84,13 @@ def make_plan(
     graph = with_pinned_results(graph, options, devices, modules)
     with _ended_by_interrupt(deadline) if interruptible else contextlib.nullcontext():
         given = graph, cluster, options, modules, deadline
-        found = search(*given, held_bytes=held_bytes, advises=not is_brief)
+        cuts = cuts_around(graph, options.conventions.layers) if options.conventions else ()
+        more: Any = {"baselines": not options.conventions, "cuts": cuts}
+        found = search(*given, held_bytes=held_bytes, advises=not is_brief, **more)
     cluster, (analysis, program, reserved_bytes, limit_bytes) = found.cluster, found.plan
     limit_bytes -= reserved_bytes
     warnings = list(advice.warnings(analysis, cluster, program, limit_bytes))
-    warnings += [_CUT_SHORT] * found.is_cut_short
+    warnings += [CUT_SHORT] * found.is_cut_short
     warnings += [advice.eager_parts(graph, program, eager_causes)] if eager_causes else []
     reasons = Rationale() if is_brief else rationale(analysis, program, cluster)
     plan = PlanData(

@@ -174,7 +174,8 @@ class ShardingProblem:
         live_share = min(1, _LIVE_OPS / sum(folded.copies.values()))
         # An interleaved pipeline's terms hold for any count of virtual stages up to its own.
         shares = regions, live_share, pipeline.stages, pipeline.mean_in_flight(self._stages, count)
-        return StepTerms(count, self.count, overlap, *shares, pipeline.virtual_stages)
+        fixed = self.workload.fixed_policies(pipeline.stages)
+        return StepTerms(count, self.count, overlap, *shares, pipeline.virtual_stages, fixed)
 
     def _node_totals(self, count: int, level: int) -> np.ndarray:
         """The totals of every candidate of every node, one a row."""

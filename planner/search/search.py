@@ -128,7 +128,7 @@ def search(
     if not advises:  # which would search for a larger cluster
         deadline.expire()
     given = plan, workload, result.cluster, deadline, held_bytes, host_bytes
-    raise ShardwrightError(advice.nothing_fits(*given))
+    raise advice.NothingFits(advice.nothing_fits(*given))
 
 
 def _works(result: SearchResult) -> bool:
@@ -151,6 +151,8 @@ def _unabridged(request: SearchRequest) -> SearchRequest:
 def _with_fallbacks(request: SearchRequest) -> SearchResult:
     """If nothing fits, searches again without the speed-ups that take memory."""
     cluster, options, result = request.cluster, request.options, best_plan(request)
+    if options.conventions:
+        return result
     if not result.plan.fits and cluster.device.overlap and cluster.devices > 1:
         cluster = replace(cluster, device=replace(cluster.device, overlap=0.0))  # no prefetching
         result = best_plan(request := replace(request, cluster=cluster))

@@ -13,7 +13,8 @@ from planner.pipeline.chain import SegmentChain, cut_points
 from planner.rewrites.abridging import Abridged, Twin
 from planner.rewrites.fusion import with_fusion
 from planner.rewrites.micro_batches import SamplesInteract, split_micro_batches
-from planner.search.checkpointing import levels
+from planner.search.checkpointing import Level, levels
+from planner.search.coefficients import ACCUMULATE, KEEP, RESHARD
 from planner.search.floors import Floors, SerialStep
 from planner.search.folding import FoldedGraph
 from planner.sharding.analysis import GraphAnalysis
@@ -45,7 +46,9 @@ class SearchWorkload:
         self.abridged, self.options = abridged, options
         self.demands, self._overlaps = demands, overlaps
         graph, fixed = abridged.graph, options.recompute
-        self.levels = (fixed,) if fixed else levels(graph, abridged.copies(graph))
+        self.levels: Sequence[Level] = (fixed,) if fixed else levels(graph, abridged.copies(graph))
+        if options.conventions:
+            self.levels = options.conventions.levels
         self._split = functools.cache(functools.partial(split_micro_batches, abridged.graph))
         self.can_split = functools.cache(self._can_split)
         self._keeps_pins = functools.cache(self._pins_divide)
@@ -55,7 +58,8 @@ class SearchWorkload:
         self.chain = functools.cache(
             lambda stages: chain(cuts or cut_points(abridged.whole, stages))
         )
-        self.base = self.folded(options.micro_batches or 1)  # at the lowest count
+        least = options.conventions.least_micro_batches if options.conventions else 1
+        self.base = self.folded(options.micro_batches or least)  # at the lowest count
         self.serial = functools.cache(functools.partial(SerialStep.of, self.base))
         self.floors = Floors(self.serial, self.chain_for)
 
@@ -76,6 +80,13 @@ class SearchWorkload:
             if rows % count == 0 and is_apart and self._keeps_pins(count):
                 counts.append(count)
         return counts if stages > 1 else list(filter(self.can_split, counts))
+
+    def fixed_policies(self, stages: int) -> tuple[int, int] | None:
+        """Another framework's policy for resharded activations, and for weights."""
+        if not (own := self.options.conventions):
+            return None
+        zero_stage = 1 if stages > 1 else own.zero_stage
+        return RESHARD if own.regathers else KEEP, (ACCUMULATE, KEEP, RESHARD)[zero_stage - 1]
 
     def reserved_bytes(self, used: Sequence[Communicator], cluster: Cluster, mesh: Shape) -> int:
         """What NCCL's communicators take off the memory limit. A user's cap counts only tensors."""

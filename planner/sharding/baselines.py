@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from costmodel.layout import Shape
 from planner.graph.dag import Graph, Op
-from planner.graph.kinds import EXPERT, INPUT, PARAMETER
+from planner.graph.kinds import EMBEDDING, EXPERT, INPUT, PARAMETER
 from planner.options import DATA, FSDP, PIPELINE, TENSOR
 from planner.rules import factors_of
 from planner.sharding.expert_splits import can_split_experts, expert_splits
@@ -19,14 +19,16 @@ PIPELINED = ((PIPELINE, FSDP, EXPERT), (PIPELINE, FSDP, TENSOR))
 # Two more words, which only fixed degrees use.
 CONTEXT = "context"
 QUERY_TENSOR = "query tensor"  # tensor parallelism beyond the number of KV heads
+_NARROWING = 10
 
 
-class MeshAxis(NamedTuple):
+class AxisRole(NamedTuple):
     """It does `word`. If it `splits_experts`, then that holds only outside the experts."""
 
     word: str
     size: int
     splits_experts: bool = False
+    is_strict: bool = False  # it has only the forms that `Conventions` describes
 
 
 def divides_batch(graph: Graph, micro_batches: int, baseline: tuple[str, ...], mesh: Shape) -> bool:
@@ -44,24 +46,46 @@ def divides_experts(graph: Graph, baseline: tuple[str, ...], mesh: Shape) -> boo
 def baseline_options(subdims: Subdimensions, op: Op, word: str, size: int) -> tuple[Option, ...]:
     """The options left to an op on a mesh axis of `size` devices that does `word`."""
     if word == EXPERT:  # what has no experts is as under FSDP
-        return axis_options(subdims, op, MeshAxis(FSDP, size, True))
+        return axis_options(subdims, op, AxisRole(FSDP, size, True))
     return _preferred(subdims, op, word, _possible(subdims, op, size))
 
 
-def axis_options(subdims: Subdimensions, op: Op, axis: MeshAxis) -> tuple[Option, ...]:
+def axis_options(subdims: Subdimensions, op: Op, axis: AxisRole) -> tuple[Option, ...]:
     """As `baseline_options`, but only an axis that `splits_experts` ever does."""
     graph, possible = subdims.graph, _possible(subdims, op, axis.size)
     split = [option for option in possible if option in subdims.experts[op]]
     is_weight = bool(op.outputs) and op.output in graph.weights
     if not (split and axis.splits_experts):
         others = [option for option in possible if is_weight or option not in split]
-        return _preferred(subdims, op, axis.word, others)
+        return _preferred(subdims, op, axis.word, _strict(subdims, op, axis, others))
     tokens = (subdims.batch if axis.word in (DATA, FSDP) else subdims.sequence)[op]
     rows = [option for option in possible if option in tokens and not is_weight]
     if op in expert_splits(graph):
-        routed = routed_options(factors_of(op), rows)
-        return (*split, *(o for o in routed if strategy(factors_of(op), (o,), (axis.size,))))
+        every = routed_options(factors_of(op), rows)
+        routed = tuple(o for o in every if strategy(factors_of(op), (o,), (axis.size,)))
+        return routed if routed and axis.is_strict else (*split, *routed)
     return (*split, *rows)
+
+
+def _strict(subdims: Subdimensions, op: Op, axis: AxisRole, possible: list[Option]) -> list[Option]:
+    """Leaves out Ulysses, and tensor parallelism that doesn't split the residual by sequence."""
+    if not axis.is_strict or axis.word in (DATA, FSDP):
+        return possible
+    sequence = [option for option in possible if option in subdims.sequence[op]]
+    if axis.word == CONTEXT:
+        return sequence if sequence and subdims.heads[op] else possible
+    if not subdims.residual[op]:
+        return possible
+    is_sharded = subdims.heads[op] or not _is_narrow(op)
+    if op.kind == EMBEDDING or (factors_of(op).flops and is_sharded):
+        by_weight = (option for option in possible if subdims.splits_weight(op, option))
+        return [option for option in by_weight if option not in subdims.residual[op]] or possible
+    return sequence or possible
+
+
+def _is_narrow(op: Op) -> bool:
+    """Whether it is a router or a low-rank projection, whose weight stays replicated."""
+    return op.kind == "linear" and _NARROWING * op.output.shape[-1] < op.inputs[0].shape[-1]
 
 
 def _possible(subdims: Subdimensions, op: Op, size: int) -> list[Option]:

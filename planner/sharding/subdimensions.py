@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 
 from costmodel.layout import Placement
 from planner.graph.dag import Graph, Op, Value
-from planner.graph.kinds import ATTENTIONS, BOUNDARY, CHUNKED_LOSS, EXPERT, INPUT
+from planner.graph.kinds import ATTENTIONS, BOUNDARY, CHUNKED_LOSS, EMBEDDING, EXPERT, INPUT
 from planner.recent import graph_cache
 from planner.rules import factors_of
 from planner.rules.attention import QUERIES, QUERY_HEADS
@@ -185,6 +185,15 @@ class Subdimensions:
                     if found := _split_at(factors_of(near), at, rows, True):
                         seeds += [(near, option) for option in found[0]]
         return spread(graph, seeds)
+
+    @functools.cached_property
+    def residual(self) -> Marks:
+        """Options that split the features of the residual stream, traced from the embeddings."""
+        seeds = []
+        for op in self.graph.of_kind(EMBEDDING):
+            found = _split_at(factors_of(op), len(op.inputs), Placement(op.output.rank - 1), True)
+            seeds += [(op, option) for option in found[0]] if found else []
+        return spread(self.graph, seeds)
 
     @functools.cached_property
     def experts(self) -> Marks:

@@ -71,11 +71,22 @@ def _command(*parameters: inspect.Parameter) -> Callable[[Callable[..., None]], 
     flag("--report FILE", Path, "Also write the report, such as report.html."),
     flag("--json", bool, "Print the summary as JSON.", "as_json"),
     flag("--outputs NAME,NAME", str, "Large outputs that a call must return, such as logits."),
+    flag(
+        "--for torchtitan|megatron",
+        str,
+        "hf: search only what that framework can run, and print its arguments.",
+        "framework",
+    ),
     *flags.SEARCH,
     *flags.HF_MODEL,
 )
 def plan(
-    output: Path | None, report: Path | None, as_json: bool, outputs: str | None, **given: Any
+    output: Path | None,
+    report: Path | None,
+    as_json: bool,
+    outputs: str | None,
+    framework: str | None,
+    **given: Any,
 ) -> None:
     """Search for a plan and print it. Needs no GPU."""
     model = given["model"]
@@ -92,11 +103,18 @@ def plan(
     with messages.stdout_to_stderr():
         request = _request(given)
         names = outputs.replace(",", " ").split() if outputs else None
-        found = request.load(request.cluster()).plan(interruptible=True, outputs=names)
+        if framework is None:
+            found = request.load(request.cluster()).plan(interruptible=True, outputs=names)
+            view: Any = found
+        else:
+            from shardwright.frameworks.command import plan_for
+
+            view = plan_for(framework, request, names)
+            found = view.plan
     if output is not None:
         found.save(output)
     try:
-        print(json.dumps(found.summary(), indent=2) if as_json else found, flush=True)
+        print(json.dumps(view.summary(), indent=2) if as_json else view, flush=True)
     finally:  # also when the output goes to a reader that has stopped, such as head
         if report is not None:
             write_report([(output or "", found)], report)

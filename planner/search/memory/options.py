@@ -149,6 +149,7 @@ class StageOptions:
         self.copies: dict[Member, int] = {}
         self._regions: dict[Op, Member] = {}
         self._edges: dict[Edge, Member] = {}
+        self._fixed = options.problem.workload.fixed_policies(options.problem.pipeline.stages)
 
         def add(member: Member, op: Op, costs: np.ndarray) -> None:
             self.copies.setdefault(member, number := copies.get(op, 1))
@@ -186,6 +187,8 @@ class StageOptions:
         policies: dict[Edge, str] = {}
         for edge in assignment.paths:
             value, option = carried(edge), decisions[x] if (x := self._edges.get(edge)) else KEEP
+            if self._fixed and x:
+                option = min(self._fixed[value in self.stage.whole.weights], x.options - 1)
             level, mesh = levels.get(graph.producer[value]), assignment.mesh.shape
             if value in graph.weights and option > RESHARD:
                 policies[edge] = ACCUMULATED if option == ACCUMULATE else KEPT

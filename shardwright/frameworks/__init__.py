@@ -1,0 +1,1 @@
+"""`plan --for`: plans that torchtitan or Megatron-LM can run, and their arguments."""

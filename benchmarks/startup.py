@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not given.fresh:
             if not model_files.has_weights(spec.name):
                 raise ShardwrightError(f"{spec.name} holds no weights. Pass --fresh.")
-            weights = model_files.sliceable_weights(spec.load(weights=False).model(), spec.name)
+            weights, _ = model_files.sliceable_weights(spec.load(weights=False).model(), spec.name)
     except ShardwrightError as error:
         parser.error(str(error))
     expected, model_bytes, build_s = one_process(_fresh_job(spec) if given.fresh else spec.load())

@@ -195,13 +195,18 @@ def full_gradients(parallel: Parallel) -> dict[str, torch.Tensor | None]:
 
 
 def prepare_save(
-    parallel: Parallel, folder: object, optimizer: torch.optim.Optimizer | None, extra: object
+    parallel: Parallel,
+    folder: object,
+    optimizer: torch.optim.Optimizer | None,
+    extra: object,
+    saves_frozen: bool = True,
 ) -> Save:
     """Collects a checkpoint's state, for `Save.write` to write. Call it on every rank."""
     with control.failing_together("save_checkpoint"):
         path = _path(folder)
     parallel._runner.agree("save_checkpoint", {})
-    return saving.prepare(path, saving.TrainingState(parallel._runner, optimizer), extra)
+    training = saving.TrainingState(parallel._runner, optimizer, saves_frozen)
+    return saving.prepare(path, training, extra)
 
 
 def check_savable(parallel: Parallel, optimizer: torch.optim.Optimizer) -> None:

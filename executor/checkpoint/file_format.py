@@ -125,7 +125,7 @@ def read(folder: Path) -> Checkpoint:
 
 def _migrated(values: dict[str, Any]) -> dict[str, Any]:
     """Brings any format's values up to today's. Format 1 lacked the state that forward updates."""
-    return {"updated": {"buffers": {}, "python": {}}} | values
+    return {"updated": {"buffers": {}, "python": {}}, "left_out": []} | values
 
 
 def _read_index(folder: Path) -> dict[str, Any]:

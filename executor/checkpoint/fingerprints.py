@@ -37,6 +37,11 @@ def fingerprint(model: torch.nn.Module, parameters: Mapping[str, Stored]) -> Fin
     return {name: (math.sqrt(squares), weighted) for name, (squares, weighted) in totals.items()}
 
 
+def of_tensor(whole: torch.Tensor) -> tuple[float, float]:
+    squares, weighted = _sums(whole, whole_box(whole.shape))
+    return math.sqrt(squares), weighted
+
+
 def _added(first: Fingerprint, second: Fingerprint) -> Fingerprint:
     totals = dict(first)
     for name, (squares, weighted) in second.items():

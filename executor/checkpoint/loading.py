@@ -50,8 +50,9 @@ def load(folder: Path, training: TrainingState) -> dict[str, Any]:
 def check_model(checkpoint: Checkpoint, model: nn.Module, shapes: Mapping[int, Shape]) -> None:
     """Refuses a checkpoint of another model. `shapes` has global shapes, by tensor `id`."""
     updated = checkpoint.values["updated"]["buffers"]  # forward may have made or resized them
+    apart = {*updated, *checkpoint.values["left_out"]}
     state, saved = (
-        {name: value for name, value in each.items() if name not in updated}
+        {name: value for name, value in each.items() if name not in apart}
         for each in (model_state(model), checkpoint.values["model"])
     )
     problems = []
@@ -83,7 +84,7 @@ def _model_tensors(
     for name, value in model_state(training.model).items():
         if name not in checkpoint.values["updated"]["buffers"] and id(value) not in seen:
             seen.add(id(value))
-            if is_reference(saved := checkpoint.values["model"][name]):
+            if is_reference(saved := checkpoint.values["model"].get(name)):
                 yield name, checkpoint.tensors[saved[REFERENCE]], training.stored.get(id(value))
 
 

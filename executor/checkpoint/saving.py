@@ -51,6 +51,7 @@ class TrainingState:
 
     runner: Runner
     optimizer: Optimizer | None
+    saves_frozen: bool = True
 
     @property
     def model(self) -> nn.Module:
@@ -60,6 +61,11 @@ class TrainingState:
     def stored(self) -> dict[int, Stored]:
         """The sharded parameters, by the `id` of the tensor that the user holds."""
         return {id(stored.parameter): stored for stored in self.runner.stored.values()}
+
+    def left_out(self) -> list[str]:
+        """The names of the frozen parameters, unless those are saved too."""
+        named = () if self.saves_frozen else self.model.named_parameters(remove_duplicate=False)
+        return [name for name, parameter in named if not parameter.requires_grad]
 
     def groups(self) -> list[list[str]]:
         """The names of the parameters in each of the optimizer's groups."""
@@ -118,6 +124,7 @@ def collect(training: TrainingState, extra: object) -> tuple[dict[str, Shards], 
         updated = {"buffers": buffers, "python": runner.variants.updated_state()}
         found = {
             "model": _model_values(training, tensors),
+            "left_out": training.left_out(),
             "optimizer": _optimizer_values(training, tensors),
             "updated": walk(updated, "updated", refer),
             "dropout": {"seed": runner.dropout.seed, "steps": runner.dropout.steps},
@@ -155,7 +162,10 @@ def model_state(model: nn.Module) -> dict[str, Any]:
 def _model_values(training: TrainingState, tensors: dict[str, Shards]) -> dict[str, Any]:
     keys: dict[int, str] = {}  # a tied weight is stored once
     values, replicated = {}, replicated_on(training.runner.mesh)
+    left_out = set(training.left_out())
     for name, value in model_state(training.model).items():
+        if name in left_out:
+            continue
         if isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
             key = keys.setdefault(id(value), f"model.{name}")
             if id(value) in training.stored:

@@ -28,7 +28,7 @@ _OBJECTS: dict[type, str] = {
     program.PlanData: """cluster mode optimizer alltoall memory_limit_bytes model_ops program blocks
         baselines lower_bound_s ops_without_rule warnings capture_s search_s precision model
         digest outputs compiled reduce_dtype model_flops""",
-    program.ModelFlops: "total in_cudnn",
+    program.ModelFlops: "total in_cudnn in_attention",
     CallOutputs: "kept left_out held_bytes",
     Cluster: "name nodes devices_per_node device intra_node inter_node basis expected_error",
     Device: """name kind memory_bytes flops_per_s memory_bandwidth_bytes_per_s launch_s overlap

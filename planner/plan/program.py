@@ -308,6 +308,7 @@ class ModelFlops(NamedTuple):
 
     total: float
     in_cudnn: float  # of that, in convolutions and recurrent layers
+    in_attention: float = 0.0
 
 
 @dataclass(frozen=True, repr=False)

@@ -16,13 +16,14 @@ from planner.sharding.kernels import runs_in_cudnn
 
 def model_flops(graph: Graph) -> ModelFlops:
     """For the graph as it was captured, before loops are rolled and losses are chunked."""
-    total = in_cudnn = 0.0
+    total = in_cudnn = in_attention = 0.0
     for op in graph.ops:
         if flops := _forward_flops(op):
             flops *= 1 + graph.runs_backward(op) * _backward_ratio(graph, op)
             total += flops
             in_cudnn += flops * runs_in_cudnn(op)
-    return ModelFlops(total, in_cudnn)
+            in_attention += flops * (op.kind in ATTENTIONS)
+    return ModelFlops(total, in_cudnn, in_attention)
 
 
 def _forward_flops(op: Op) -> float:

@@ -210,13 +210,17 @@ def train(**given: Any) -> None:
 @_command(
     argument("FOLDER", Path, "A run's --out, or one checkpoint.", "folder"),
     flags.output("MODEL_FOLDER", "The folder to write the weights to."),
+    flag("--merge", bool, "Of a --lora run: write a whole model, and not the adapter."),
+    flag("--dtype bf16|fp16|fp32", str, "Of the weights. Default: the dtype that came in."),
     flags.TRUST_REMOTE_CODE,
 )
-def export(folder: Path, output: Path, trust_remote_code: bool) -> None:
+def export(
+    folder: Path, output: Path, merge: bool, dtype: str | None, trust_remote_code: bool
+) -> None:
     """Convert a checkpoint to safetensors, or for from_pretrained."""
     from shardwright.train.export import run_export
 
-    print(run_export(folder, output, trust_remote_code))
+    print(run_export(folder, output, trust_remote_code, merge, dtype))
 
 
 @_command(

@@ -100,6 +100,7 @@ HF_MODEL = (
     flag("--batch N", int, "hf: global batch size, in samples.", min=1),
     flag("--seq N", int, "hf: sequence length, in tokens.", min=1),
     flag("--set KEY=VALUE", list[str], "hf: override a config value. Repeatable.", "settings"),
+    flag("--lora RANK", int, "hf: train LoRA adapters of this rank, and freeze the rest.", min=1),
     TRUST_REMOTE_CODE,
 )
 # Their names are those of `LaunchOptions` and `TrainOptions`.
@@ -108,15 +109,23 @@ NODES = (
     flag("--rdzv-endpoint HOST[:PORT]", str, "Rendezvous address: one of the nodes.", "endpoint"),
 )
 TRAINING = (
-    flag("--steps N", int, "Optimizer steps in all, over all resumes.", default=REQUIRED, min=1),
+    flag("--steps N", int, "Optimizer steps in all, over all resumes.", min=1),
+    flag("--epochs N", int, "Passes over the data, in the place of --steps. Default: 1.", min=1),
     flag("--out FOLDER", Path, "Folder for metrics, checkpoints and weights.", default=REQUIRED),
-    flag("--data FILE", Path, "hf: training text, or JSON Lines with a text key."),
+    flag(
+        "--data PATH",
+        Path,
+        "hf: a file, a folder or a quoted glob of text, JSON Lines or Parquet, compressed or not. "
+        "A record has text, messages, or prompt and completion.",
+    ),
+    flag("--pack", bool, "hf: pack several samples into each sequence. --batch counts those."),
     flag("--lr RATE", float, "Learning rate. Default: the Job's, or 1e-4 with AdamW."),
+    flag("--weight-decay X", float, "Spares norms and biases. Default: 0.01 with AdamW."),
     flag("--warmup N", int, "Steps of linear learning rate warm-up.", min=0),
     flag("--decay cosine|linear|none", str, "Learning rate decay to 0, after the warm-up."),
     flag("--clip NORM", float, "Gradient clipping: the largest global norm."),
     flag("--checkpoint-every N", int, "Steps between saves. Default: half an hour.", min=1),
-    flag("--eval-data FILE", Path, "hf: evaluation text, in the format of --data."),
+    flag("--eval-data PATH", Path, "hf: evaluation data, in the format of --data."),
     flag("--eval-every N", int, "Steps between evaluations. Default: only at the end.", min=1),
     flag("--tensorboard", bool, "Log the metrics for TensorBoard too."),
     flag(

@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from executor.launch.failures import user_code
 from planner.graph.devices import on_cpu
 from shardwright.commands.messages import say
 from shardwright.commands.seeding import seed_everything
-from shardwright.hf import jobs, model_files
+from shardwright.hf import jobs, lora, model_files
 from shardwright.job import Job
 
 JOB_MODULE = "shardwright_job"
@@ -57,6 +57,7 @@ class HubSpec:
     settings: Mapping[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
     seed: int = 0
+    lora: int | None = None  # the adapters' rank
 
     def config(self) -> Any:
         """The model's config, with the settings applied."""
@@ -65,8 +66,8 @@ class HubSpec:
     def load(self, *, weights: bool = True) -> Job:
         """The model's Job. Without `weights`, it builds on the meta device and fetches none."""
         seed_everything(self.seed)
-        return jobs.job_from_config(
-            self.config(),
+        job = jobs.job_from_config(
+            config := self.config(),
             batch=self.batch,
             seq=self.seq,
             checkpoint=self.name if weights and model_files.has_weights(self.name) else None,
@@ -74,6 +75,16 @@ class HubSpec:
             trust_remote_code=self.trust_remote_code,
             seed=self.seed,
         )
+        if not (rank := self.lora):
+            return job
+        if jobs.task_of(config, self.trust_remote_code) is not jobs.CAUSAL:
+            raise ShardwrightError("--lora is for causal language models. Use peft in a Job.")
+
+        def adapted() -> torch.nn.Module:
+            model = job.model()
+            return lora.with_adapters(model, rank, model_files.config_dtypes(model, config))
+
+        return replace(job, model=adapted)
 
     def announce_random_start(self) -> None:
         """Says so if the folder has no weights, so that the model is initialised at random."""
@@ -107,7 +118,7 @@ def parse_model(text: str, *, seed: int, devices: int, hub_flags: Mapping[str, A
         raise ShardwrightError(f"there is no file {file}. Check the path.")
     if hub_flags:
         raise ShardwrightError(
-            "--batch, --seq, --set and --trust-remote-code are for hf: models. "
+            "--batch, --seq, --set, --lora and --trust-remote-code are for hf: models. "
             f"Change the Job in {file} instead."
         )
     return FileSpec(Path(file), name or "job", seed)

@@ -2,7 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 
@@ -24,13 +25,15 @@ FASTER = {"adamw": {"fused": True}, "sgd": {"foreach": True}, "momentum": {"fore
 
 
 def build_optimizer(
-    job: Job, parameters: Iterable[torch.nn.Parameter], kind: str
+    job: Job, parameters: Iterable[torch.nn.Parameter], kind: str, groups: Sequence[Any] = ()
 ) -> torch.optim.Optimizer:
-    """The Job's optimizer, or else the default of that `kind`."""
+    """The Job's optimizer, or else the default of that `kind`, with any `groups`."""
     held = list(parameters)
     faster = FASTER.get(kind, {}) if are_alike(held) else {}
     with user_code("building the optimizer"):
-        optimizer = job.optimizer(held) if job.optimizer else DEFAULTS[kind](held, **faster)
+        optimizer = (
+            job.optimizer(held) if job.optimizer else DEFAULTS[kind](groups or held, **faster)
+        )
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ShardwrightError(
             f"the Job's optimizer function returned a {type(optimizer).__name__}. "

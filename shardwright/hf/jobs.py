@@ -163,11 +163,15 @@ def _lookup(config: Any, *keys: str) -> Any:
     return next((value for value in values if value is not None), None)
 
 
+def position_limit(config: Any) -> int | None:
+    config = config.get_text_config(decoder=True)
+    limit = _lookup(config, "max_target_positions", "max_position_embeddings", "max_seq_len")
+    return None if limit is None or limit <= 0 else limit
+
+
 def _length(model: Any, seq: int | None, default: int) -> int:
     """The sequence length: `seq` or `default`, within the model's maximum position."""
-    config = model.config.get_text_config(decoder=True)
-    limit = _lookup(config, "max_target_positions", "max_position_embeddings", "max_seq_len")
-    if limit is None or limit <= 0:
+    if (limit := position_limit(model.config)) is None:
         return seq or default
     for name, embedding in model.named_modules():
         # Such an embedding numbers the positions from after its padding index.

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import importlib
 import itertools
 import re
 import sys
@@ -16,6 +17,7 @@ from costmodel.errors import ShardwrightError, first_line
 from executor.comm.boxes import whole_box
 from executor.init.startup import Startup
 from executor.init.weight_files import INDEX_FILE, SINGLE_FILE, LazyTensor, join, shard_files
+from planner.capture.state.slots import tensor_slots
 
 WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf"}
 # Weights in any format, an archive, or a download that hasn't ended.
@@ -42,6 +44,15 @@ def import_transformers() -> Any:
         ) from None
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     return transformers
+
+
+def import_extra(name: str) -> Any:
+    """A module of the `hf` extra."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        package = name.partition(".")[0]
+        raise ShardwrightError(f"this needs {package}. Install it: pip install {package}") from None
 
 
 def has_weights(name: str) -> bool:
@@ -164,11 +175,11 @@ def _are_misnamed(model: Any, missing: list[str], unexpected: Iterable[str]) -> 
     return names <= {*missing} or all(in_blocks)
 
 
-def sliceable_weights(outline: Any, name: str) -> Path | None:
+def sliceable_weights(outline: Any, name: str) -> tuple[Path | None, dict[str, LazyTensor]]:
     """Downloads the safetensors from which each rank can read its shards of the meta `outline`.
 
-    Returns their path, or None if there are no weights. Raises a ShardwrightError if reading them
-    wouldn't give what `from_pretrained` gives.
+    Returns their path, or None if there are no weights, and their tensors by the model's names.
+    Raises a ShardwrightError if reading them wouldn't give what `from_pretrained` gives.
     """
     weights = _fetch_safetensors(name, outline.config) if has_weights(name) else None
     matched = Startup(outline, weights, translate_checkpoint).matched
@@ -177,7 +188,16 @@ def sliceable_weights(outline: Any, name: str) -> Path | None:
     if outline.can_generate():
         with contextlib.suppress(OSError):  # it has no such file
             outline.generation_config = import_transformers().GenerationConfig.from_pretrained(name)
-    return weights
+    slots = tensor_slots(outline)
+    entries = {x: found[0] for key, found in matched.entries.items() for x in slots[key].names}
+    return weights, entries
+
+
+def config_dtypes(model: torch.nn.Module, config: Any) -> dict[str, torch.dtype]:
+    """The dtype that the config names, for each weight. It may name one only in its parts."""
+    named = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
+    dtype = getattr(torch, named, torch.float32)
+    return {name: dtype for name, _ in model.named_parameters(remove_duplicate=False)}
 
 
 def _fetch_safetensors(name: str, config: Any) -> Path:
@@ -231,7 +251,8 @@ def _translated(model: Any, entries: Mapping[str, LazyTensor]) -> Iterator[tuple
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-    steps, state = get_model_conversion_mapping(model), model.state_dict()
+    steps = get_model_conversion_mapping(model)
+    state = {key.replace("base_layer.", ""): x for key, x in model.state_dict().items()}  # peft's
     renamings = [step for step in steps if isinstance(step, WeightRenaming)]
     converters = [step for step in steps if isinstance(step, WeightConverter)]
     by_pattern = {pattern: step for step in converters for pattern in step.source_patterns}

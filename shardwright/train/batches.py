@@ -3,8 +3,8 @@
 import hashlib
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
@@ -14,8 +14,22 @@ from executor.checkpoint.fingerprints import TOLERANCE
 from planner.capture.batch import checksum, read_batch
 from shardwright.commands.seeding import RandomStream, seed_everything
 
+IGNORED_LABEL = -100
 _END = object()
 _SAMPLED_ELEMENTS = 2**14  # of each tensor, so that a large batch costs a step no time
+
+
+class TokenBatch(dict[str, torch.Tensor]):
+    """A causal language model's arguments, with the `lengths` of its samples before padding."""
+
+    def __init__(self, lengths: list[int], **tensors: torch.Tensor) -> None:
+        super().__init__(tensors)
+        self.lengths = lengths
+
+    @property
+    def targets(self) -> int:
+        """The number of tokens that the loss is a mean over."""
+        return int((self["labels"][:, 1:] != IGNORED_LABEL).sum())
 
 
 class _Fingerprint(NamedTuple):
@@ -66,6 +80,7 @@ class Batches:
         self._rest: Iterator[Any] = iter(())
         self._epoch_random = self._random.state
         self._count = 0
+        self.epoch_number: int | None = 0  # of the last batch, from 1. None if no checkpoint has it
         self._fingerprints: dict[str, _Fingerprint] = {}  # of the first batch, and of all so far
 
     def __iter__(self) -> Iterator[Any]:
@@ -76,6 +91,8 @@ class Batches:
             batch: Any = next(self._rest, _END)
         if batch is _END:
             self._epoch_random = self._random.state
+            if self.epoch_number is not None:
+                self.epoch_number += 1
             with self._random.active():
                 self._epoch = self._data()
                 self._rest = iter(self._epoch)
@@ -96,7 +113,7 @@ class Batches:
     def position(self) -> dict[str, Any]:
         """What a checkpoint saves: the count, the fingerprints and any state_dict of the data."""
         position: dict[str, Any] = {key: tuple(x) for key, x in self._fingerprints.items()}
-        position["count"] = self._count
+        position |= {"count": self._count, "epoch_number": self.epoch_number}
         if hasattr(self._epoch, "state_dict") and hasattr(self._epoch, "load_state_dict"):
             state = self._epoch.state_dict()
             try:
@@ -126,6 +143,7 @@ class Batches:
             self._epoch.load_state_dict(position["epoch"])
             self._rest = iter(self._epoch)
         self._count, self._random.state = position["count"], position["random"][1]
+        self.epoch_number = position.get("epoch_number")
         self._fingerprints["all"] = _Fingerprint(*position["all"])
         return {"first": self._fingerprints["first"]}
 
@@ -144,10 +162,39 @@ def one_pass(data: Callable[[], Iterable[Any]], random: RandomStream) -> Iterato
 
 def samples_and_tokens(batch: Any) -> tuple[int, int | None]:
     """A batch's sample count, and its token count if `input_ids` or its first tensor is text."""
-    tensors = [tensor for tensor in read_batch(batch).tensors if tensor.dim()]
+    first = _first_tensor(batch)
+    is_text = first.dim() == 2 and first.dtype in (torch.int32, torch.int64)
+    return len(first), first.numel() if is_text else None
+
+
+def sample_sizes(batch: Any, padded: bool = False) -> list[int]:
+    """Each sample's tokens, or else its numbers. Packed samples are told by their positions."""
+    if isinstance(batch, TokenBatch) and not padded:
+        return batch.lengths
+    first, named = _first_tensor(batch), batch if isinstance(batch, Mapping) else {}
+    mask, positions = (named.get(key) for key in ("attention_mask", "position_ids"))
+    if isinstance(mask, torch.Tensor) and mask.shape == first.shape and not padded:
+        return mask.reshape(len(mask), -1).count_nonzero(1).tolist()
+    if isinstance(positions, torch.Tensor) and positions.shape == first.shape and first.dim() == 2:
+        starts = positions.diff(prepend=positions[:, :1]) != 1
+        return starts.flatten().cumsum(0).bincount()[1:].tolist()
+    return [math.prod(first.shape[1:])] * len(first)
+
+
+def _first_tensor(batch: Any) -> torch.Tensor:
     if isinstance(batch, Mapping) and isinstance(batch.get("input_ids"), torch.Tensor):
-        tensors = [batch["input_ids"]]
-    if not tensors:
-        return 1, None
-    is_text = tensors[0].dim() == 2 and tensors[0].dtype in (torch.int32, torch.int64)
-    return len(tensors[0]), tensors[0].numel() if is_text else None
+        return batch["input_ids"]
+    return next((tensor for tensor in read_batch(batch).tensors if tensor.dim()), torch.ones(1))
+
+
+def count_batches(data: Callable[[], Iterable[Any]], seed: int, epochs: int) -> int:
+    """How many batches so many epochs have. Unless an epoch has a length, it is read through."""
+    seed_everything(seed)
+    found = (data() for _ in range(epochs))
+    return sum(len(each) if _has_length(each) else sum(1 for _ in each) for each in found)
+
+
+def _has_length(epoch: Iterable[Any]) -> TypeGuard[Sized]:
+    """A DataLoader over a stream has the method, which raises or gives only an estimate."""
+    is_stream = isinstance(getattr(epoch, "dataset", None), torch.utils.data.IterableDataset)
+    return isinstance(epoch, Sized) and not is_stream

@@ -1,11 +1,7 @@
 """The `train` command: prepares the run in the parent process or on rank 0, then trains."""
 
-import contextlib
 import dataclasses
 import functools
-import shutil
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 from costmodel.errors import ShardwrightError
@@ -18,6 +14,7 @@ from shardwright.commands.request import (
 )
 from shardwright.plans import Plan
 from shardwright.train import run_folder
+from shardwright.train.data.sources import is_stream
 from shardwright.train.loop import Training, train
 from shardwright.train.options import TrainOptions
 from shardwright.train.setup import prepare
@@ -37,8 +34,8 @@ def run_train(request: Request, options: TrainOptions) -> Ending:
 
 
 def _prepare_and_launch(request: Request, options: TrainOptions) -> Ending:
-    with _readable_again(options) as options:
-        training, plan = prepare(request, options, request.runnable_cluster())
+    with run_folder.scratch(options.out) as scratch:
+        training, plan = prepare(request, options, request.runnable_cluster(), scratch)
         launching.announce(plan)
         work = functools.partial(_train, training, plan)
         return launching.start_ranks(work, plan.cluster.devices, options)
@@ -52,7 +49,8 @@ def _train(training: Training, plan: Plan) -> Ending:
     else:
         text = (
             f"The loss went from {done.first_loss:.4f} to {done.loss:.4f} by step {done.step}. "
-            f"The weights are in {training.weights_path}"
+            f"The {'adapter is' if training.has_adapters else 'weights are'} in "
+            f"{training.weights_path}"
         )
     return text, done.stop_signal
 
@@ -63,17 +61,18 @@ def _prepare_and_train(request: Request, options: TrainOptions) -> Ending:
     cluster = ranks.together(request.cluster)
     launching.check_rank_count(request.devices or cluster.devices)
 
-    def prepare_once() -> tuple[Training, Plan]:
+    def prepare_once(scratch: Path) -> tuple[Training, Plan]:
         for path in filter(None, (options.data, options.eval_data)):
-            if _is_stream(path):
+            if is_stream(path):
                 raise ShardwrightError(
-                    f"{path} is a pipe, and every rank must read it. Name a file."
+                    f"{path} is a pipe, which these ranks can't read. Name a file."
                 )
-        training, plan = prepare(request, options, cluster)
+        training, plan = prepare(request, options, cluster, scratch)
         launching.announce(plan)
         return training, plan
 
-    return _train(*ranks.from_first(prepare_once))
+    with run_folder.scratch(options.out) as scratch:
+        return _train(*ranks.from_first(lambda: prepare_once(scratch)))
 
 
 def _check_same_command(request: Request, options: TrainOptions) -> None:
@@ -94,25 +93,3 @@ def _check_same_command(request: Request, options: TrainOptions) -> None:
                     f"the ranks differ in their {name}: {first.get(name)} on rank 0, and "
                     f"{theirs.get(name)} on rank {rank}. Run the same command on all nodes."
                 )
-
-
-def _is_stream(path: Path) -> bool:
-    is_descriptor = path == Path("/dev/stdin") or path.parent == Path("/dev/fd")
-    return path.exists() and (is_descriptor or not (path.is_file() or path.is_dir()))
-
-
-@contextlib.contextmanager
-def _readable_again(options: TrainOptions) -> Iterator[TrainOptions]:
-    """Copies --data or --eval-data to a temporary file if it is a pipe, so that ranks can seek."""
-    with tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
-
-        def kept(path: Path | None, name: str) -> Path | None:
-            if path is None or not _is_stream(path):
-                return path
-            with open(path, "rb") as pipe, open(Path(folder, name + path.suffix), "wb") as copy:
-                shutil.copyfileobj(pipe, copy)
-            return Path(copy.name)
-
-        yield dataclasses.replace(
-            options, data=kept(options.data, "data"), eval_data=kept(options.eval_data, "eval-data")
-        )

@@ -24,7 +24,6 @@ from executor.checkpoint import fingerprints
 from executor.checkpoint.file_format import INDEX_FILE, plain_part
 from executor.comm import control, ranks
 from executor.init.checkpoint_keys import listed
-from executor.init.startup import Model
 from executor.launch import process_group, signals
 from executor.launch.failures import RunFailed
 from executor.launch.node_check import check_hardware
@@ -44,20 +43,30 @@ from planner.plan.time_range import step_time_range_s
 from shardwright.api import parallelize
 from shardwright.commands import seeding
 from shardwright.commands.messages import say
-from shardwright.commands.model_spec import HubSpec, ModelSpec, build_model
+from shardwright.commands.model_spec import HubSpec, ModelSpec
 from shardwright.commands.optimizers import build_optimizer
-from shardwright.hf import model_files
+from shardwright.hf import lora, model_files
 from shardwright.job import Job
 from shardwright.plans import Plan
 from shardwright.train import correction, export, own_files, resuming, run_folder
-from shardwright.train.batches import Batches, are_same_batches, one_pass, samples_and_tokens
+from shardwright.train.batches import (
+    Batches,
+    TokenBatch,
+    are_same_batches,
+    one_pass,
+    samples_and_tokens,
+)
+from shardwright.train.data.loading import TokenData
+from shardwright.train.data.packing_check import check_isolation
 from shardwright.train.learning_rate import lr_factor, scaled_lr
 from shardwright.train.metrics import MetricsWriter, recording
 from shardwright.train.options import TrainOptions
 from shardwright.train.own_files import OwnFiles
 from shardwright.train.resuming import RunConfig
+from shardwright.train.starting import starting_point
 from shardwright.train.step_times import StepTimeMonitor
-from shardwright.train.text_data import TextBatches, target_count
+from shardwright.train.throughput import ThroughputMeter
+from shardwright.train.weight_decay import decay_groups
 
 CHECKPOINT_INTERVAL_S = 1800  # without --checkpoint-every
 _EXPORT_PATIENCE = timedelta(days=1)  # one rank copies the whole model
@@ -71,9 +80,9 @@ class Training:
     options: TrainOptions
     optimizer: str
     run_config: RunConfig
-    text: TextBatches | None = None
-    eval_text: TextBatches | None = None
-    tokenizer: Any = None
+    data: TokenData = field(default_factory=TokenData)
+    dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)  # that the weights came in
+    scratch: Path | None = None  # where the data may be
     search_options: Mapping[str, Any] | None = None  # None under --plan
     # By a checkpoint's name: what to use in the place of its `extra`, after a migration.
     migrated: Mapping[str, resuming.SavedRun] = field(default_factory=dict)
@@ -82,8 +91,19 @@ class Training:
     def compiles(self) -> bool:
         return bool(self.run_config.free.get("--compile"))
 
+    @property
+    def has_adapters(self) -> bool:
+        return isinstance(self.spec, HubSpec) and bool(self.spec.lora)
+
+    def save_files(self, model: Any, config: Any, folder: Path) -> None:
+        """Saves all of an hf: model but its weights."""
+        base = model.get_base_model() if self.has_adapters else model
+        model_files.save_files(base, config, self.data.tokenizer, folder)
+        if isinstance(self.spec, HubSpec) and self.spec.lora:
+            lora.save_config(model, self.spec.name, folder)
+
     def batches(self, job: Job) -> Batches:
-        return Batches(self.text or job.data or (lambda: [job.batch]), self.spec.seed)
+        return Batches(self.data.train or job.data or (lambda: [job.batch]), self.spec.seed)
 
     @property
     def weights_path(self) -> Path:
@@ -119,9 +139,12 @@ def train(training: Training, plan: Plan) -> RunProgress:
         metrics = ranks.on_first(
             lambda: stack.enter_context(run_folder.locked_metrics(options.out))
         )
+        ranks.on_first(lambda: run_folder.remove_stale_scratch(options.out, training.scratch))
         run = _TrainingLoop(training, plan)
         if saved := ranks.from_first(lambda: run_folder.complete_checkpoints(options.out)):
             run.resume(saved[-1])
+        elif options.pack:
+            run.check_packing()
         run.check_savable()
         if run.progress.step < options.steps:
             ranks.on_first(lambda: _write_plan(plan, options.out))
@@ -182,13 +205,16 @@ class _TrainingLoop:
     def __init__(self, training: Training, plan: Plan) -> None:
         self._training, self._options, self._plan = training, training.options, plan
         self._device, spec = process_group.start(), training.spec
-        job = ranks.together(lambda: spec.load(weights=False))
+        job = ranks.together(lambda: training.data.job_with_example(spec.load(weights=False)))
+        self._example = job.batch
         self._config = spec.config() if isinstance(spec, HubSpec) else None
-        self._eval_data = training.eval_text or job.eval_data
+        self._eval_data = training.data.evaluation or job.eval_data
         self._parallel = self._start(spec, job)
         self._model = self._parallel.module
         self._weights = weights_fingerprint(self._parallel)
-        self._optimizer = build_optimizer(job, self._model.parameters(), training.optimizer)
+        decay = self._options.weight_decay
+        groups = [] if decay is None else decay_groups(self._model, decay)
+        self._optimizer = build_optimizer(job, self._model.parameters(), training.optimizer, groups)
         self._has_own_optimizer = job.optimizer is not None
         names = {id(parameter): name for name, parameter in self._model.named_parameters()}
         self._settings = [
@@ -207,28 +233,33 @@ class _TrainingLoop:
             self._device.type,
             self._training.compiles != plan.compiled,
         )
+        is_on_its_devices = plan.cluster.device.kind == self._device.type
+        self._throughput = ThroughputMeter(plan, job.batch, is_on_its_devices)
         is_eager = any(op.kind == BOUNDARY for op in plan.program.ops)
         is_new = ranks.from_first(
             lambda: not os.path.lexists(self._options.out / run_folder.CLUSTER_FILE)
         )
         self._corrects = is_new and self._step_times.runs_as_planned and not is_eager
-        self._example = job.batch
         self._eval_random = seeding.RandomStream()
         self._saving: Future[None] | None = None  # until it has been waited for
         self._written: set[Path] = set()
         self.progress = RunProgress()
 
     def _start(self, spec: ModelSpec, job: Job) -> Parallel:
-        model, weights = ranks.together(lambda: model_and_weights(spec, job))
+        model, weights, init, _ = ranks.together(lambda: starting_point(spec, job))
         return parallelize(
             model,
-            job.batch,
+            self._example,
             plan=self._plan,
             loss_fn=job.loss_fn,
             weights=weights,
+            init=init,
             compile=self._training.compiles,
             seed=spec.seed,
         ).shardwright
+
+    def check_packing(self) -> None:
+        check_isolation(self._parallel, self._example["input_ids"])
 
     def check_savable(self) -> None:
         try:
@@ -247,6 +278,8 @@ class _TrainingLoop:
         if ranks.rank() == 0:
             say(f"Resuming after step {self.progress.step}")
         before = saved["optimizer"] if self._has_own_optimizer else []
+        if options.weight_decay is not None:  # `setup` has warned of a change
+            self._optimizer.param_groups[0]["weight_decay"] = options.weight_decay
         kept = resuming.keep_new_settings(self._optimizer, before, self._settings, options.lr)
         if kept and ranks.rank() == 0:
             say(f"Keeping the run's {', '.join(kept)}")
@@ -375,8 +408,7 @@ class _TrainingLoop:
         if self._device.type == "cuda":
             torch.cuda.synchronize()
         time_s = time.perf_counter() - start_s
-        samples, tokens = samples_and_tokens(batch)
-        is_planned = (samples, tokens) == self._planned_size
+        is_planned = samples_and_tokens(batch) == self._planned_size
         if is_planned and (text := self._step_times.warning(time_s, step == options.steps)):
             warnings.warn(text, stacklevel=1)
         return {
@@ -385,8 +417,8 @@ class _TrainingLoop:
             "step_time_s": time_s,
             "predicted_step_time_s": self._plan.step_time_s,
             **more,
-            "rows_per_s": samples / time_s,
-            **({} if tokens is None else {"tokens_per_s": tokens / time_s}),
+            **({"epoch": epoch} if (epoch := self._batches.epoch_number) else {}),
+            **self._throughput.metrics(batch, time_s, options.steps - step),
         }
 
     def _peak_bytes(self) -> int:
@@ -400,7 +432,7 @@ class _TrainingLoop:
         total, count = 0.0, 0
         for batch in one_pass(self._eval_data, copy.copy(self._eval_random)):
             watchdog.reach(f"in the evaluation after step {self.progress.step}")
-            size = target_count(batch) if self._training.eval_text else samples_and_tokens(batch)[0]
+            size = batch.targets if isinstance(batch, TokenBatch) else samples_and_tokens(batch)[0]
             total, count = total + float(self._parallel.evaluate(batch)) * size, count + size
         if not count:
             warnings.warn("eval_data gave no batches. Return a fresh iterable.", stacklevel=1)
@@ -420,11 +452,14 @@ class _TrainingLoop:
             "plan": plan_file.digest(self._plan),
             "optimizer": self._settings,
             "weights": self._weights,
+            "dtypes": dict(training.dtypes),
             "torch": str(torch.__version__),
             "data": ranks.together(self._batches.position),
             "random": seeding.state(),
         }
-        save = prepare_save(self._parallel, folder, self._optimizer, extra)
+        save = prepare_save(
+            self._parallel, folder, self._optimizer, extra, not training.has_adapters
+        )
 
         def write() -> None:
             save.write()
@@ -443,7 +478,7 @@ class _TrainingLoop:
         files = folder / run_folder.HF_FOLDER
         advice = "Earlier checkpoints are as they were."
         with own_files.writing(files, advice), own_files.drafting(files) as draft:
-            model_files.save_files(self._model, self._config, self._training.tokenizer, draft)
+            self._training.save_files(self._model, self._config, draft)
             OwnFiles(self._options.out).replace(draft, files)
 
     def _diverged(self, cause: str) -> RunFailed:
@@ -454,14 +489,3 @@ class _TrainingLoop:
         return RunFailed(
             f"{cause}. Lower the learning rate (--lr), or check the data.{kept}".strip()
         )
-
-
-def model_and_weights(spec: ModelSpec, job: Job) -> tuple[Model, Path | None]:
-    """`parallelize`'s `model` and `weights`, for a Job that was loaded without weights."""
-    if not isinstance(spec, HubSpec):
-        return job.model, None
-    model = build_model(job)
-    try:
-        return model, model_files.sliceable_weights(model, spec.name)
-    except ShardwrightError:  # from_pretrained reads any form, or says why it can't
-        return spec.load().model, None

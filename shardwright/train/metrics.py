@@ -5,20 +5,30 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import BarColumn, Progress
 
 from costmodel.units import format_seconds
 from planner.plan.plan_file import is_plan_file
+from planner.plan.words import percent
 from shardwright.commands.messages import say
 from shardwright.train.own_files import writing
 from shardwright.train.run_folder import PLAN_FILE, TENSORBOARD_FOLDER
 
 PROGRESS_LINES = 20  # where there is no terminal to draw a bar on
+_SHOWN: dict[str, Callable[[Any], str]] = {
+    "epoch": "epoch {}".format,
+    "loss": "loss {:.4f}".format,
+    "step_time_s": format_seconds,
+    "tokens_per_s": "{:,.0f} tokens/s".format,
+    "mfu": lambda share: f"MFU {percent(share)}",
+    "time_left_s": lambda time_s: f"{timedelta(seconds=round(time_s))} left",
+}
 _LINE_START = b'{"step": '
 
 
@@ -44,11 +54,9 @@ class MetricsWriter:
                 self._board.add_scalar(name, line[name], step)
         except OSError as error:
             self.failure = error
-        shown = (
-            f"step {step}/{steps}  loss {line['loss']:.4f}  {format_seconds(line['step_time_s'])}"
+        shown = f"step {step}/{steps}" + "".join(
+            f"  {text(line[name])}" for name, text in _SHOWN.items() if name in line
         )
-        if "tokens_per_s" in line:
-            shown += f"  {line['tokens_per_s']:,.0f} tokens/s"
         self._bar.update(self._task, completed=step, description=shown)
         is_due = step in (self._first, steps) or step % math.ceil(steps / PROGRESS_LINES) == 0
         if "eval_loss" in line:
@@ -78,7 +86,13 @@ def recording(file: BinaryIO, done: int, steps: int, tensorboard: bool) -> Itera
 
             folder = Path(file.name).with_name(TENSORBOARD_FOLDER)
             board = stack.enter_context(SummaryWriter(folder, purge_step=done + 1, flush_secs=10))
-        bar = Progress(console=console, disable=not on_terminal, redirect_stdout=False)
+        bar = Progress(
+            "{task.description}",
+            BarColumn(),
+            console=console,
+            disable=not on_terminal,
+            redirect_stdout=False,
+        )
         bar.start()
         try:
             console.show_cursor()  # a killed rank couldn't give the cursor back

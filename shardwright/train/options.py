@@ -17,10 +17,13 @@ class TrainOptions(LaunchOptions):
     """None means that the flag wasn't given; a resumed run then keeps its earlier value."""
 
     out: Path
-    steps: int
+    steps: int = 0  # until `prepare` has counted those of the epochs
+    epochs: int | None = None
     data: Path | None = None
     eval_data: Path | None = None
+    pack: bool | None = None
     lr: float | None = None
+    weight_decay: float | None = None
     warmup: int | None = None
     decay: str | None = None
     clip: float | None = None
@@ -30,6 +33,14 @@ class TrainOptions(LaunchOptions):
     timeout_s: float = DEFAULT_TIMEOUT_S
 
     def __post_init__(self) -> None:
+        if not (self.steps or self.epochs or self.data):
+            raise ShardwrightError("train needs to know for how long. Give --steps or --epochs.")
+        if self.steps and self.epochs:
+            raise ShardwrightError("--steps and --epochs both say how long to train. Give one.")
+        if self.pack and not self.data:
+            raise ShardwrightError("--pack packs the samples of --data. Give that too.")
+        if self.weight_decay is not None and not 0 <= self.weight_decay < math.inf:
+            raise ShardwrightError(f"--weight-decay is {self.weight_decay}. Give 0 or more.")
         if self.decay and self.decay not in DECAYS:
             raise ShardwrightError(f"--decay is {self.decay!r}. Use {', '.join(DECAYS)}.")
         if self.lr is not None and not 0 <= self.lr < math.inf:

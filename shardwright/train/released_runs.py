@@ -32,7 +32,11 @@ from shardwright.commands.request import PreparedJob
 from shardwright.hf import jobs
 from shardwright.job import Job
 from shardwright.plans import Plan
-from shardwright.train import export, own_files, resuming, run_folder, text_files
+from shardwright.train import export, own_files, resuming, run_folder
+from shardwright.train.data import records, sources, text_files
+from shardwright.train.data.samples import SampleBatches
+from shardwright.train.data.text_data import POOL_PIECES, Epoch, TextBatches
+from shardwright.train.data.text_tokens import segments, tokenize
 from shardwright.train.loop import Training
 from shardwright.train.own_files import OwnFiles
 from shardwright.train.resuming import SavedRun
@@ -43,8 +47,6 @@ from shardwright.train.run_folder import (
     PLAN_FILE,
     REPORT_FILE,
 )
-from shardwright.train.text_data import POOL_PIECES, Epoch, TextBatches
-from shardwright.train.text_tokens import segments, tokenize
 
 EARLIER_FOLDER = "earlier"  # backups of files that release 0.1 may or may not have written
 _PIECE_CHARACTERS = 2**15
@@ -73,6 +75,7 @@ def migrate_settings(run: SavedRun, spec: ModelSpec) -> SavedRun:
         if plain[prefix + "model_type"] == config.get("model_type"):
             settings = {k: x for k, x in config.items() if plain.get(prefix + k, x) != x}
     settings = copy.deepcopy(settings) | forced  # a dotted --set writes into a sub-config
+    fixed |= {"--lora": None, "--pack": None}
     recipe = {**recipe, "fixed": fixed, "settings": settings}
     return {**run, "recipe": recipe, "fixed as saved": run["recipe"]["fixed"]}
 
@@ -107,17 +110,17 @@ def _compare_inputs(before: Mapping[str, Any], training: Training) -> None:
     spec, fixed = training.spec, dict(training.run_config.fixed)
     if isinstance(spec, HubSpec):
         fixed["MODEL"] = f"hf:{Path(spec.name).absolute().name}"
-        fixed["the checksum of --data"] = _checksum(training.text)
+        fixed["the checksum of --data"] = _checksum(training.data.train)
     resuming.refuse_changes(before["fixed"], fixed, training.options.out)
-    free = {"the checksum of --eval-data": _checksum(training.eval_text)}
+    free = {"the checksum of --eval-data": _checksum(training.data.evaluation)}
     for change in resuming.changes(before["free"], free):
         resuming.warn_of(change)
 
 
 def _data_position(saved: Mapping[str, Any], training: Training, job: Job) -> Mapping[str, Any]:
     """A position for `Batches.go_to`. 0.1 kept only the last batch's checksum."""
-    if training.text:
-        return {**saved, "all": _NO_BATCHES, "epoch": _text_state(training.text, saved["epoch"])}
+    if isinstance(text := training.data.train, TextBatches):
+        return {**saved, "all": _NO_BATCHES, "epoch": _text_state(text, saved["epoch"])}
     if "epoch" in saved:
         return {**saved, "all": _NO_BATCHES}
     with user_code("reading the Job's data"):
@@ -128,11 +131,11 @@ def _data_position(saved: Mapping[str, Any], training: Training, job: Job) -> Ma
 
 def _text_state(text: TextBatches, saved: dict[str, Any]) -> dict[str, Any]:
     """The state of today's `Epoch` at the same fraction of the epoch as the `saved` one."""
-    path, batch_tokens = text.file.path, text.samples * text.length
+    source, batch_tokens = text.corpus.pieces[0].file.source, text.samples * text.length
     (epoch := Epoch(text, 0)).load_state_dict(saved)
-    count, before = sum(1 for _ in _pieces(path)), saved["pool"] * POOL_PIECES
+    count, before = sum(1 for _ in _pieces(source)), saved["pool"] * POOL_PIECES
     pool = set(epoch.order(count, 0)[before : before + POOL_PIECES].tolist())
-    documents = (x for number, texts in enumerate(_pieces(path)) if number in pool for x in texts)
+    documents = (x for number, texts in enumerate(_pieces(source)) if number in pool for x in texts)
     tokens = tokenize(text.tokenizer, itertools.chain.from_iterable(map(segments, documents)), [])
     taken = min(saved["taken"] * batch_tokens / (len(saved["carried"]) + len(tokens)), 1)
     share = (before + taken * len(pool)) / count
@@ -140,7 +143,7 @@ def _text_state(text: TextBatches, saved: dict[str, Any]) -> dict[str, Any]:
         "An earlier release began this run, and left out blank lines, start tokens and each "
         f"epoch's tail. With those, it goes on from the same share of the epoch: {share:.0%}"
     )
-    pools, done, number = epoch.pools(), round(share * len(text.file.pieces), 9), 0
+    pools, done, number = epoch.pools(), round(share * len(text.corpus.pieces), 9), 0
     while done > len(pieces := pools[number]):
         done, number = done - len(pieces), number + 1
     batches = (len(saved["carried"]) + len(text.tokens(pieces))) / batch_tokens
@@ -151,27 +154,28 @@ def _text_state(text: TextBatches, saved: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _checksum(text: TextBatches | None) -> str | None:
-    if text is None:
-        return None
+def _checksum(text: TextBatches | SampleBatches | None) -> str | None:
+    if not isinstance(text, TextBatches):
+        return text.text_digest[:8] if text else None
     digest = hashlib.sha256()
-    for texts in _pieces(text.file.path):
+    files = dict.fromkeys(piece.file.source for piece in text.corpus.pieces)
+    for texts in itertools.chain.from_iterable(map(_pieces, files)):
         digest.update("\0".join([*texts, ""]).encode())
     return digest.hexdigest()[:8]
 
 
-def _pieces(path: Path) -> Iterator[list[str]]:
+def _pieces(source: sources.DataSource) -> Iterator[list[str]]:
     """The file's pieces as 0.1 cut them: without blank lines, and with a final newline."""
-    is_json = path.suffix.lower() in text_files.JSON_SUFFIXES
+    is_json = source.suffix in sources.JSON_SUFFIXES
     texts: list[str] = []
     size, starts_line, limit = 0, True, -1 if is_json else _PIECE_CHARACTERS
-    with text_files.opened(path, newline=None) as file:
+    with text_files.opened(source.path, newline=None) as file:
         following = file.readline(limit)
         while line := following:
             if not (following := file.readline(limit)) and not line.endswith("\n"):
                 line += "\n"
             line = line.removeprefix("\ufeff") if starts_line else line
-            text = text_files.record_text(line, path, 0) if is_json else line
+            text = str(records.parse_record(line)) if is_json else line
             if text.strip() or not (starts_line and line.endswith("\n")):
                 texts.append(text)
                 size += len(text)

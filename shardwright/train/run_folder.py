@@ -33,7 +33,8 @@ KEPT_CHECKPOINTS = 2
 _SAVED_FILE = re.compile(
     rf"shards-[0-9a-f]{{8}}/(__\d+_\d+\.distcp|\.metadata(\.tmp)?|values\.pt|{INDEX_FILE})"
 )
-_HF_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_SCRATCH = ".shardwright-data-"
+_HF_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def checkpoint_path(out: Path, step: int) -> Path:
@@ -142,6 +143,26 @@ def check_out(out: Path) -> None:
             )
     if (out / METRICS_FILE).exists():
         locked_metrics(out).close()
+
+
+@contextlib.contextmanager
+def scratch(out: Path) -> Iterator[Path]:
+    """Names a folder for decoded data, which all nodes see. Whoever first writes makes it."""
+    folder, is_new = out / f"{_SCRATCH}{secrets.token_hex(4)}", not os.path.lexists(out)
+    try:
+        yield folder
+    finally:
+        if os.path.exists(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            if is_new:
+                remove_if_empty(out)
+
+
+def remove_stale_scratch(out: Path, own: Path | None) -> None:
+    """Deletes what killed runs left. Call it with the folder's lock held."""
+    for folder in out.glob(_SCRATCH + "[0-9a-f]" * 8):
+        if folder != own:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def locked_metrics(out: Path) -> BinaryIO:

@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import datetime
 import os
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -18,6 +19,8 @@ from executor.launch.failures import user_code
 from planner.capture.batch import read_batch
 from planner.options import read_options
 from planner.plan import plan_file
+from planner.plan.words import counted
+from planner.rewrites.mixed_precision import HALVES
 from shardwright import api
 from shardwright.commands.messages import say
 from shardwright.commands.model_spec import HubSpec, ModelSpec
@@ -29,18 +32,24 @@ from shardwright.hf import jobs, model_files
 from shardwright.job import Job
 from shardwright.plans import Plan
 from shardwright.train import metrics, own_files, released_runs, resuming, run_folder
-from shardwright.train.batches import Batches
-from shardwright.train.loop import Training, model_and_weights
+from shardwright.train.batches import Batches, count_batches
+from shardwright.train.data.loading import TokenData, load_data
+from shardwright.train.data.packing_check import check_layers
+from shardwright.train.data.text_tokens import start_tokens
+from shardwright.train.loop import Training
 from shardwright.train.options import TrainOptions
 from shardwright.train.own_files import OwnFiles
 from shardwright.train.resuming import RunConfig, SavedRun
 from shardwright.train.run_folder import METRICS_FILE, MODEL_FOLDER, PLAN_FILE, REPORT_FILE
-from shardwright.train.text_data import TextBatches
-from shardwright.train.text_files import scan
-from shardwright.train.text_tokens import start_tokens
+from shardwright.train.starting import starting_point
+from shardwright.train.weight_decay import DEFAULT_FOR_ADAMW
+
+_DATE = "the date that a chat template gets"
 
 
-def prepare(request: Request, options: TrainOptions, cluster: Cluster) -> tuple[Training, Plan]:
+def prepare(
+    request: Request, options: TrainOptions, cluster: Cluster, scratch: Path
+) -> tuple[Training, Plan]:
     """Checks the command against its folder, and plans. A refusal leaves the folder unchanged."""
     out = options.out
     run_folder.check_out(out)
@@ -54,19 +63,23 @@ def prepare(request: Request, options: TrainOptions, cluster: Cluster) -> tuple[
         _check_trainable(spec)
         if not saved:
             spec.announce_random_start()
-    job = loaded if loaded and spec == given else spec.load(weights=False)
-    texts = _texts(spec, job, options)
-    # This fetches the files once, before the ranks need them.
-    model = outline(model_and_weights(spec, job)[0])
+    date = (saved and saved["recipe"]["fixed"].get(_DATE)) or str(datetime.date.today())
+    spec, data = load_data(spec, options, scratch, datetime.date.fromisoformat(date))
+    job = data.job_with_example(loaded if loaded and spec == given else spec.load(weights=False))
+    start = starting_point(spec, job)  # this fetches the files once, before the ranks need them
+    model = outline(start.model)
+    if options.pack:
+        check_layers(getattr(model, "get_base_model", lambda: model)())
     if saved and job.optimizer is None:
         kind = {"optimizer": saved["recipe"]["fixed"]["the kind of optimizer"]}
         request = dataclasses.replace(request, options=kind | {**request.options})
     workload = PreparedJob(request, cluster, job, model)
-    config = _run_config(workload, spec, options, texts)
+    options = _with_steps(_with_weight_decay(options, workload, saved), spec, job, data)
+    config = _run_config(workload, spec, options, data, date)
     searched = None if request.plan else workload.request.options
-    training = Training(
-        spec, options, workload.optimizer, config, search_options=searched, **texts._asdict()
-    )
+    dtypes = start.dtypes or {name: x.dtype for name, x in model.named_parameters()}
+    halves = {name: dtype for name, dtype in dtypes.items() if dtype in HALVES}
+    training = Training(spec, options, workload.optimizer, config, data, halves, scratch, searched)
     _check_data(training, job)
     if saved:
         saved, training = released_runs.migrate(saved, training, workload)
@@ -95,6 +108,43 @@ def _check_trainable(spec: HubSpec) -> None:
             f"of hf: models, train takes only causal language models. To train this {task.name}, "
             "write a shardwright.Job with its data."
         )
+    if spec.lora and not model_files.has_weights(spec.name):
+        raise ShardwrightError(
+            f"hf:{spec.name} holds no weights for --lora to adapt. Add them, or leave out --lora."
+        )
+
+
+def _with_weight_decay(
+    options: TrainOptions, workload: PreparedJob, saved: SavedRun | None
+) -> TrainOptions:
+    """None leaves the optimizer one group with torch's default, which a run can't change later."""
+    if options.weight_decay is None:
+        if saved or not workload.request.model.startswith("hf:"):
+            return options
+        default = DEFAULT_FOR_ADAMW if workload.optimizer == "adamw" else 0.0
+        return dataclasses.replace(options, weight_decay=default)
+    if workload.job.optimizer:
+        raise ShardwrightError("the Job has its own optimizer. Set --weight-decay there instead.")
+    if saved and saved["recipe"]["free"].get("--weight-decay") is None:
+        raise resuming.refusal(options.out, "--weight-decay, since it began without")
+    return options
+
+
+def _with_steps(options: TrainOptions, spec: ModelSpec, job: Job, data: TokenData) -> TrainOptions:
+    """Turns --epochs into the --steps that they take."""
+    if options.steps:
+        return options
+    epochs = options.epochs or 1
+    if data.train:
+        steps = epochs * data.train.batch_count()
+    elif job.data:
+        say("Counting the Job's batches. If its data has no end, give --steps instead")
+        with user_code("reading the Job's data"):
+            steps = count_batches(job.data, spec.seed, epochs)
+    else:
+        raise ShardwrightError("--epochs counts passes over data, and there is none. Give --steps.")
+    say(f"{counted(epochs, 'epoch')}: {counted(steps, 'step')}")
+    return dataclasses.replace(options, steps=steps or 1, epochs=None)  # no batch is refused later
 
 
 def _own_files(training: Training, model: torch.nn.Module) -> tuple[OwnFiles, list[Path]]:
@@ -106,7 +156,7 @@ def _own_files(training: Training, model: torch.nn.Module) -> tuple[OwnFiles, li
     hf_contents: dict[Path, bytes] = {}
     if isinstance(spec, HubSpec):
         with tempfile.TemporaryDirectory() as draft:  # which also shows that they can be saved
-            model_files.save_files(model, spec.config(), training.tokenizer, Path(draft))
+            training.save_files(model, spec.config(), Path(draft))
             hf_contents = {x: Path(draft, x).read_bytes() for x in own_files.files_in(Path(draft))}
     if os.path.lexists(out / METRICS_FILE) and not metrics.is_ours(out / METRICS_FILE):
         raise own_files.not_ours(out / METRICS_FILE)
@@ -118,45 +168,10 @@ def _own_files(training: Training, model: torch.nn.Module) -> tuple[OwnFiles, li
     return own, unproven
 
 
-class _Texts(NamedTuple):
-    tokenizer: Any = None
-    text: TextBatches | None = None
-    eval_text: TextBatches | None = None
-
-
-def _texts(spec: ModelSpec, job: Job, options: TrainOptions) -> _Texts:
-    """Loads an hf: model's tokenizer, and scans --data and --eval-data."""
-    if not isinstance(spec, HubSpec):
-        for name, path in (("data", options.data), ("eval_data", options.eval_data)):
-            if path is not None:
-                raise ShardwrightError(
-                    f"--{name.replace('_', '-')} is for hf: models. "
-                    f"Give the Job a function as its {name} instead."
-                )
-        return _Texts()
-    tokenizer = model_files.load_tokenizer(spec.name, spec.trust_remote_code)
-    vocabulary = spec.config().get_text_config().vocab_size
-    if tokenizer is None and (data := options.data or options.eval_data):
-        tokenizer = model_files.import_transformers().ByT5Tokenizer(extra_ids=0)
-        if model_files.has_weights(spec.name) or vocabulary < len(tokenizer):
-            raise ShardwrightError(
-                f"hf:{spec.name} has no tokenizer to read {data} with. Add its tokenizer's files."
-            )
-        warnings.warn(f"hf:{spec.name} has no tokenizer, so each byte is a token.", stacklevel=1)
-    samples, length = job.batch["input_ids"].shape
-
-    def batches(path: Path | None, is_for_evaluation: bool) -> TextBatches | None:
-        if path is None:
-            return None
-        return TextBatches(scan(path), tokenizer, samples, length, vocabulary, is_for_evaluation)
-
-    return _Texts(tokenizer, batches(options.data, False), batches(options.eval_data, True))
-
-
 def _check_data(training: Training, job: Job) -> None:
     """Reads one training batch and one evaluation batch, so that bad data fails early."""
     is_hf = isinstance(training.spec, HubSpec)
-    data, eval_data = training.text or job.data, training.eval_text or job.eval_data
+    data, eval_data = training.data.train or job.data, training.data.evaluation or job.eval_data
     for name, function in (("data", data), ("eval_data", eval_data)):
         if function is not None:
             with user_code(f"reading the Job's {name}"):
@@ -170,7 +185,7 @@ def _check_data(training: Training, job: Job) -> None:
 
 
 def _run_config(
-    workload: PreparedJob, spec: ModelSpec, options: TrainOptions, texts: _Texts
+    workload: PreparedJob, spec: ModelSpec, options: TrainOptions, data: TokenData, date: str
 ) -> RunConfig:
     """The settings to compare on resuming. The keys are stored in checkpoints, so they stay."""
     request, decay = workload.request, options.decay or "none"
@@ -179,6 +194,7 @@ def _run_config(
         "--warmup": options.warmup or 0,
         "--decay": decay,
         "--clip": options.clip,
+        "--weight-decay": options.weight_decay,
         "--compile": _compiles(workload) or None,
         "--precision": request.plan.precision if request.plan else request.options.get("precision"),
     }
@@ -186,13 +202,14 @@ def _run_config(
         free["--steps, over which the rate decays,"] = options.steps
     if isinstance(spec, HubSpec):
         fixed["MODEL"] = "hf:"  # its content counts, and not its name
-        tokenizer, text, eval_text = texts
+        tokenizer, text, eval_text = data.tokenizer, data.train, data.evaluation
         fixed["--batch"], fixed["--seq"] = read_batch(workload.job.batch).shapes[0]
-        fixed["the checksum of the text of --data"] = text and text.file.digest[:8]
+        fixed |= {"--lora": spec.lora, "--pack": options.pack, _DATE: date}
+        fixed["the checksum of the text of --data"] = text and text.text_digest[:8]
         fixed["the checksum of the tokenizer"] = tokenizer and _tokenizer_checksum(tokenizer)
-        fixed["the checksum of the tokens of --data"] = text and resuming.digest(text.sample())[:8]
+        fixed["the checksum of the tokens of --data"] = text and text.tokens_digest[:8]
         fixed |= resuming.config_settings(spec.config())
-        free["the checksum of the text of --eval-data"] = eval_text and eval_text.file.digest[:8]
+        free["the checksum of the text of --eval-data"] = eval_text and eval_text.text_digest[:8]
     else:
         fixed["MODEL"] = f"{spec.path.name}:{spec.name}"  # not its folder, so that a run can move
         free[f"the checksum of {spec.path.name}"] = resuming.digest(spec.path.read_bytes())[:8]
@@ -236,10 +253,15 @@ def _with_saved_settings(
         given = hub_flags.get("settings", {})
         kept = {key: value for key, value in recipe["settings"].items() if key not in given}
         hub_flags = {"batch": own["--batch"], "seq": own["--seq"], **hub_flags}
+        if "lora" not in hub_flags:
+            hub_flags["lora"], kept["--lora"] = own.get("--lora"), own.get("--lora") or "none"
         hub_flags["settings"] = {**recipe["settings"], **given}
     searching = {"seed": own["--seed"], "precision": own["--precision"], **request.options}
-    flags = {"warmup": "--warmup", "decay": "--decay", "clip": "--clip"}
-    left_out = {name: own[flag] for name, flag in flags.items() if getattr(options, name) is None}
+    names = ("warmup", "decay", "clip", "weight_decay", *["pack"] * bool(options.data))
+    flags = {name: f"--{name.replace('_', '-')}" for name in names}
+    left_out: dict[str, Any] = {
+        name: own.get(x) for name, x in flags.items() if getattr(options, name) is None
+    }
     if not request.plan and "precision" not in request.options:
         kept["--precision"] = own["--precision"] or "none"
     kept |= {flags[name]: value or "none" for name, value in left_out.items()}
@@ -258,11 +280,11 @@ def _check_resumable(training: Training, saved: SavedRun, model: torch.nn.Module
     loading.check_model(file_format.read(run_folder.complete_checkpoints(out)[-1]), model, {})
     if (step := saved["progress"]["step"]) > steps:
         raise ShardwrightError(
-            f"the run in {out} has taken {step} steps, and --steps, which counts them all, is "
-            f"{steps}. Raise it to go on, or choose another --out."
+            f"the run in {out} has taken {step} steps, and this command asks for {steps} in all. "
+            "Raise --steps or --epochs to go on, or choose another --out."
         )
     if step == steps:
-        say(f"The run has already taken its {step} steps. Raise --steps to go on.")
+        say(f"The run has already taken its {step} steps. Raise --steps or --epochs to go on.")
     else:
         resuming.warn_of_changes(saved["recipe"], training.run_config)
 

@@ -1,9 +1,6 @@
 """`train` on ranks that are already running, as under torchrun: resuming, stopping and export."""
 
-import argparse
-import contextlib
 import errno
-import io
 import json
 import os
 import runpy
@@ -20,6 +17,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from torch.optim import lr_scheduler
+from train_runs import command_on, metrics, succeeds
 
 import shardwright
 from costmodel.cluster_file import load_cluster
@@ -28,7 +26,6 @@ from executor.init import weight_files
 from executor.launch.node_check import check_hardware
 from planner.capture.batch import checksum
 from shardwright.cli import main
-from shardwright.commands import messages
 from shardwright.commands.model_spec import FileSpec
 from shardwright.train import released_runs, run_folder
 from shardwright.train.batches import are_same_batches
@@ -87,43 +84,8 @@ late = dataclasses.replace(job, optimizer=Late)
 
 @pytest.fixture
 def run(ranks, tmp_path, monkeypatch):
-    """The command's status, which all ranks must share, and what rank 0 said."""
     (tmp_path / "job.py").write_text(JOB)
-    monkeypatch.chdir(tmp_path)
-
-    def work(line, fault, patches):
-        with (
-            pytest.MonkeyPatch.context() as patch,
-            contextlib.redirect_stderr(io.StringIO()) as err,
-        ):
-            patch.chdir(tmp_path)
-            patch.setattr(sys, "path", list(sys.path))
-            patch.setattr(messages, "warned", set())
-            patch.setenv("TORCHELASTIC_RUN_ID", "test")
-            patch.setenv("FAULT", fault)
-            for target, value in patches:
-                patch.setattr(target, value)
-            with torch.serialization.safe_globals([argparse.Namespace]):
-                pass  # leaving it withdraws what an earlier Job vouched for, as a new process does
-            return main(line.format(rank=torch.distributed.get_rank()).split()), err.getvalue()
-
-    def on_ranks(line, size=2, fault="", patches=()):
-        statuses, said = zip(*ranks(size).run(work, line, fault, patches), strict=True)
-        assert len(set(statuses)) == 1, said
-        return statuses[0], said[0]
-
-    return on_ranks
-
-
-def succeeds(result):
-    assert result[0] == 0, result[1]
-    return result[1]
-
-
-def metrics(folder, key):
-    lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
-    return [line.get(key, 0) for line in lines]
+    return command_on(ranks, tmp_path, monkeypatch)
 
 
 def saved_steps(folder):
@@ -165,6 +127,25 @@ def test_a_run_that_is_stopped_goes_on_under_another_plan_as_a_plain_loop_does(r
     assert main(["export", "run", "-o", "new/weights"]) == 0
     torch.testing.assert_close(load_file("new/weights/model.safetensors"), dict(model.state_dict()))
     assert main(["export", "run", "-o", "new/weights"]) == 2
+
+
+def test_epochs_of_a_job_are_counted_and_weight_decay_spares_its_biases(run):
+    line = "train job.py --mode data --lr 0.1 --optimizer sgd --out run"
+    succeeds(run(f"{line} --epochs 1 --weight-decay 0.5"))
+    assert (
+        "--weight-decay was 0.5, and is now 0.2" in run(f"{line} --epochs 2 --weight-decay 0.2")[1]
+    )
+    job, expected = runpy.run_path("job.py")["job"], []
+    model = job.model()
+    for decay in (0.5, 0.2):
+        for x, y in job.data():
+            (loss := job.loss_fn(model(x), y)).backward()
+            for weight in model.parameters():
+                weight.data -= 0.1 * (weight.grad + decay * weight.data * (weight.dim() > 1))
+            model.zero_grad()
+            expected.append(loss.item())
+    assert metrics("run", "loss") == pytest.approx(expected, rel=1e-5)
+    assert metrics("run", "epoch") == [1] * 4 + [2] * 4
 
 
 def test_a_run_that_crashed_resumes_bit_for_bit_with_dropout_and_shuffling(run):
@@ -439,7 +420,9 @@ def test_a_transformers_model_resumes_in_its_text_and_exports_with_its_last_loss
     Path("some.txt").write_text(text, encoding="utf-8-sig", newline="\r\n")
     succeeds(run(f"{line} --steps 5 --out run"))
     assert metrics("run", "loss") == metrics("straight", "loss")
-    rates = [64 / time_s for time_s in metrics("run", "step_time_s")]
+    counts = [64, 64, 64, len(text) + 1 - 3 * 64, 64]  # the epoch's last batch is padded
+    rates = np.divide(counts, metrics("run", "step_time_s"))
+    assert metrics("run", "epoch") == [1, 1, 1, 1, 2]
     assert metrics("run", "tokens_per_s") == pytest.approx(rates)
 
     shutil.rmtree("tiny")

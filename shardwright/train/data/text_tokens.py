@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwright.train.text_files import PIECE_CHARACTERS
+from shardwright.train.data.text_files import PIECE_CHARACTERS
 
 CONTEXT_CHARACTERS = 256  # on each side of a boundary
 CALL_CHARACTERS = 2**17  # for one call, which tokenizes its texts in parallel

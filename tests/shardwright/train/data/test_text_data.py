@@ -10,10 +10,10 @@ import torch
 import transformers
 
 from costmodel.errors import ShardwrightError
-from shardwright.train import text_data, text_files, text_tokens
 from shardwright.train.batches import Batches
-from shardwright.train.text_data import TextBatches
-from shardwright.train.text_files import scan
+from shardwright.train.data import text_data, text_files, text_tokens
+from shardwright.train.data.sources import open_source
+from shardwright.train.data.text_data import TextBatches
 
 FILES = {
     "a.txt": ("\ncafé one\n\n \n  two", ["\ncafé one\n\n \n  two"]),
@@ -44,14 +44,18 @@ class Bytes:
         return 256
 
 
+def scan(path):
+    return text_files.scan(path, [open_source(path, path.parent)])
+
+
 def text_batches(path, rows, length, vocabulary=256, is_for_evaluation=False):
     return TextBatches(scan(path), Bytes(), rows, length, vocabulary, is_for_evaluation)
 
 
 def read_documents(path):
-    file = scan(path)
-    texts = [text for piece in file.read(range(len(file.pieces))) for text in piece]
-    return texts if file.is_json else ["".join(texts)]
+    corpus = scan(path)
+    texts = [text for piece in corpus.read(range(len(corpus.pieces))) for text in piece.values()]
+    return texts if corpus.pieces[0].file.is_json else ["".join(texts)]
 
 
 def rows_of(batches):
@@ -70,9 +74,9 @@ def test_a_file_reads_like_the_clean_one(tmp_path, name, way):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b'{"text": "a"}\n\n{"text": "b"\n', "line 3, column 13: not JSON"),
-        (b'{"text": "a"}\n{"body": "b"}\n', "line 2: no 'text' key, only 'body'"),
-        (b'["a"]\n', "line 1: no 'text' key"),
+        (b'{"text": "a"}\n\n{"text": "b"\n', "line 3: not JSON at column 13"),
+        (b'{"text": "a"}\n{"body": "b"}\n', "line 2: its keys are 'body'"),
+        (b'["a"]\n', "line 1: not a JSON object"),
         (b'{"text": null}\n', "line 1: 'text' is not a string"),
         (b'{"text": "\\ud83d"}\n', "line 1: .* half a character"),
         (b'\xef\xbb\xbf{"text": "a"}\n{"text": "caf\xe9"}\n', "line 2: not UTF-8"),
@@ -87,7 +91,7 @@ def test_a_bad_line_is_named(tmp_path, content, message):
 
 def test_json_lines_under_another_name_are_checked_as_such(tmp_path):
     (tmp_path / "a.txt").write_text('My data\n{"text": "a"}\n{"text": "b"}\n')
-    with pytest.raises(ShardwrightError, match="line 1, column 1: not JSON"):
+    with pytest.raises(ShardwrightError, match="line 1: not JSON at column 1"):
         scan(tmp_path / "a.txt")
 
 
@@ -95,7 +99,8 @@ def test_an_epoch_holds_each_token_once_with_end_tokens_between_documents(tmp_pa
     (tmp_path / "a.jsonl").write_text('{"text": "abcde"}\n{"text": "fghijklmnop"}\n')
     epoch = list(text_batches(tmp_path / "a.jsonl", rows=3, length=4)())
     assert sorted(rows_of(epoch)) == [b"abcd", b"e\0fg", b"hijk", b"lmno", b"p\0"]
-    assert [text_data.target_count(batch) for batch in epoch] == [9, 4]
+    assert [batch.targets for batch in epoch] == [9, 4]
+    assert [batch.lengths for batch in epoch] == [[4, 4, 4], [4, 2]]
     for batch in epoch:
         is_real = batch["labels"] != -100
         assert batch["input_ids"].shape == (3, 4) and batch["input_ids"].min() >= 0
@@ -176,8 +181,8 @@ def test_a_file_of_many_pools_gives_the_clean_ones_batches(large, way):
 def test_a_large_file_is_read_a_pool_at_a_time_and_all_of_it_in_a_mixed_order(large, monkeypatch):
     large = large.with_suffix(".jsonl")
     large.write_text("".join(f'{{"text": "{number:03}"}}\n' for number in range(100)))
-    read, own = [], text_files.TextFile.read
-    monkeypatch.setattr(text_files.TextFile, "read", lambda *a: read.extend(a[1]) or own(*a))
+    read, own = [], text_files.Corpus.read
+    monkeypatch.setattr(text_files.Corpus, "read", lambda *a: read.extend(a[1]) or own(*a))
     epoch = iter(text_batches(large, 5, 4)())
     first = next(epoch)
     assert len(read) <= 8 < len(scan(large).pieces)  # this pool and the next
@@ -202,8 +207,8 @@ def test_long_documents_end_a_pool_early(large, monkeypatch):
     monkeypatch.setattr(text_data, "POOL_CHARACTERS", 50)
     large = large.with_suffix(".jsonl")
     large.write_text("".join(f'{{"text": "{number:059}"}}\n' for number in range(9)))
-    read, own = [], text_files.TextFile.read
-    monkeypatch.setattr(text_files.TextFile, "read", lambda *a: read.append(a[1]) or own(*a))
+    read, own = [], text_files.Corpus.read
+    monkeypatch.setattr(text_files.Corpus, "read", lambda *a: read.append(a[1]) or own(*a))
     assert len(set(rows_of(text_batches(large, 2, 60)()))) == 9
     assert sorted(read) == [[number] for number in range(9)]
 

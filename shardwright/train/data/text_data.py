@@ -1,9 +1,10 @@
-"""Streams a text file as batches for a causal language model.
+"""Streams text as batches for a causal language model.
 
-A pool is a shuffle buffer: some random pieces of the file, tokenized, packed into samples of one
+A pool is a shuffle buffer: some random pieces of the files, tokenized, packed into samples of one
 length, and shuffled. So a sorted file still gives mixed batches, and memory stays bounded.
 """
 
+import hashlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -15,15 +16,13 @@ import numpy as np
 import torch
 
 from costmodel.errors import ShardwrightError
-from shardwright.train.text_files import TextFile
-from shardwright.train.text_tokens import TextSegment, segments, start_tokens, tokenize
+from shardwright.train.batches import IGNORED_LABEL, TokenBatch
+from shardwright.train.data.text_files import Corpus
+from shardwright.train.data.text_tokens import TextSegment, segments, start_tokens, tokenize
 
 POOL_PIECES = 64
 POOL_CHARACTERS = 2**23  # ends a pool of long documents early
 SAMPLED_PIECES = 8
-IGNORED_LABEL = -100
-
-Batch = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class TextBatches:
     An epoch's last batch is padded with tokens that the loss ignores.
     """
 
-    file: TextFile
+    corpus: Corpus
     tokenizer: Any
     samples: int
     length: int
@@ -43,42 +42,58 @@ class TextBatches:
     def __call__(self) -> "Epoch":
         return Epoch(self, int(torch.randint(2**31, ())))
 
+    def batch_count(self) -> int:
+        """Of each epoch. It tokenizes the whole text."""
+        total = sum(len(self.tokens(pool)) for pool in Epoch(self, 0).pools())
+        full, left = divmod(total, self.samples * self.length)
+        return full + (left > 1)
+
     def tokens(self, pieces: list[int]) -> torch.Tensor:
-        tokenizer, parts = self.tokenizer, self._segments(pieces)
-        tokens = torch.from_numpy(tokenize(tokenizer, parts, start_tokens(tokenizer)))
-        if len(tokens) and (largest := int(tokens.max())) >= self.vocabulary:
-            raise ShardwrightError(
-                f"the tokenizer turns {self.file.path} into ids up to {largest}, but the model's "
-                f"vocab_size is {self.vocabulary}. Use the model's own tokenizer, or --set "
-                f"vocab_size={len(tokenizer)}."
-            )
-        return tokens
+        tokenizer, parts = self.tokenizer, corpus_segments(self.corpus, pieces)
+        tokens = tokenize(tokenizer, parts, start_tokens(tokenizer))
+        check_vocabulary(tokens, tokenizer, self.vocabulary, self.corpus)
+        return torch.from_numpy(tokens)
 
-    def sample(self) -> list[int]:
-        """Tokenizes a few segments from all over the file, to detect a changed tokenizer."""
-        count = len(self.file.pieces)
+    @property
+    def text_digest(self) -> str:
+        return self.corpus.digest
+
+    @property
+    def tokens_digest(self) -> str:
+        """Of a few segments from all over the text, to detect a changed tokenizer."""
+        corpus, count = self.corpus, len(self.corpus.pieces)
         numbers = range(0, count, math.ceil(count / SAMPLED_PIECES))
-        parts = (part for n in numbers for part in itertools.islice(self._segments([n]), 16))
-        return tokenize(self.tokenizer, parts, start_tokens(self.tokenizer)).tolist()
-
-    def _segments(self, pieces: list[int]) -> Iterator[TextSegment]:
-        file = self.file
-        for number, texts in zip(pieces, file.read(pieces), strict=True):
-            if file.is_json:
-                for document in texts:
-                    yield from segments(document)
-            else:
-                following = file.read(range(len(file.pieces))[number + 1 : number + 2])
-                yield TextSegment(texts[0], number == 0, "".join(text for (text,) in following))
+        parts = (x for n in numbers for x in itertools.islice(corpus_segments(corpus, [n]), 16))
+        tokens = tokenize(self.tokenizer, parts, start_tokens(self.tokenizer))
+        return hashlib.sha256(tokens.tobytes()).hexdigest()
 
 
-def target_count(batch: Batch) -> int:
-    """The number of tokens that the loss is a mean over."""
-    return int((batch["labels"][:, 1:] != IGNORED_LABEL).sum())
+def corpus_segments(corpus: Corpus, pieces: list[int]) -> Iterator[TextSegment]:
+    for number, found in zip(pieces, corpus.read(pieces), strict=True):
+        piece, texts = corpus.pieces[number], map(str, found.values())
+        if piece.file.is_json:
+            for document in texts:
+                yield from segments(document)
+        else:
+            goes_on = any(x.start.position for x in corpus.pieces[number + 1 : number + 2])
+            following = corpus.read([number + 1] * goes_on)
+            text = "".join(str(x) for each in following for x in each.values())
+            yield TextSegment(next(texts), piece.start.position == 0, text)
+
+
+def check_vocabulary(
+    tokens: np.ndarray[Any, Any], tokenizer: Any, vocabulary: int, corpus: Corpus
+) -> None:
+    if (largest := int(tokens.max(initial=0))) >= vocabulary:
+        raise ShardwrightError(
+            f"the tokenizer turns {corpus.name} into ids up to {largest}, but the model's "
+            f"vocab_size is {vocabulary}. Use the model's own tokenizer, or --set "
+            f"vocab_size={len(tokenizer)}."
+        )
 
 
 class Epoch:
-    """One pass over the file, with a state_dict for its position."""
+    """One pass over the text, with a state_dict for its position."""
 
     def __init__(self, source: TextBatches, seed: int) -> None:
         self._source, self._seed = source, seed
@@ -106,7 +121,7 @@ class Epoch:
 
     def pools(self) -> list[list[int]]:
         """The numbers of the pieces in each of this epoch's pools."""
-        sizes, size = self._source.file.sizes, 0
+        sizes, size = [piece.size for piece in self._source.corpus.pieces], 0
         pools: list[list[int]] = [[]]
         for piece in self.order(len(sizes), 0).tolist():
             if len(pools[-1]) == POOL_PIECES or size > POOL_CHARACTERS:
@@ -116,7 +131,7 @@ class Epoch:
             size += sizes[piece]
         return [sorted(pool) for pool in pools]
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[TokenBatch]:
         source, samples, length = self._source, self._source.samples, self._source.length
         pools = self.pools()
         has_given = self._taken > 0 or self._pool > 0
@@ -142,13 +157,14 @@ class Epoch:
                     yield _batch(left, samples, length)
         if not has_given:
             raise ShardwrightError(
-                f"the tokenizer finds no token to predict in {source.file.path}. Check that it is "
-                "the right file, and the model's own tokenizer."
+                f"the tokenizer finds no token to predict in {source.corpus.name}. Check that it "
+                "is the right file, and the model's own tokenizer."
             )
 
 
-def _batch(tokens: torch.Tensor, samples: int, length: int) -> Batch:
+def _batch(tokens: torch.Tensor, samples: int, length: int) -> TokenBatch:
     """Pads with repeats of the text, since an MoE's load-balancing loss sees the padding too."""
     places = torch.arange(samples * length).view(samples, length)
     ids = tokens[places % len(tokens)].long()
-    return {"input_ids": ids, "labels": ids.masked_fill(places >= len(tokens), IGNORED_LABEL)}
+    labels = ids.masked_fill(places >= len(tokens), IGNORED_LABEL)
+    return TokenBatch(list(map(len, tokens.split(length))), input_ids=ids, labels=labels)

@@ -1,0 +1,1 @@
+"""From the files of --data to batches of tokens."""

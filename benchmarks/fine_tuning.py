@@ -173,8 +173,14 @@ def speed(asked: argparse.Namespace, folder: Path) -> bool:
     return bool(by_clock >= LEAST_SPEEDUP)
 
 
+def peak_mib(model: str, path: Path) -> int:
+    """Of a process that reads the file, and then an epoch of it."""
+    data = data_of(model, path, BATCH, 2048, True, path.parent)
+    assert data.train and all(data.train())
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
+
+
 def memory(asked: argparse.Namespace, folder: Path) -> bool:
-    """This process's peak while it reads a file and an epoch of it, and then ten times as much."""
     chats = [json.loads(line)["messages"] for line in CHATS.read_text().splitlines()]
     peaks_mib = []
     for count in (1_000, 10_000):
@@ -182,13 +188,8 @@ def memory(asked: argparse.Namespace, folder: Path) -> bool:
             for question, answer in itertools.islice(itertools.cycle(chats), count):
                 longer = answer | {"content": answer["content"] * 100}
                 print(json.dumps({"messages": [question, longer]}), file=file)
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        data = data_of(asked.model, path, BATCH, 2048, True, folder)
-        assert data.train
-        tokens = sum(sum(batch.lengths) for batch in data.train())
-        status = Path("/proc/self/status").read_text()
-        peaks_mib.append(int(status.split("VmHWM:")[1].split()[0]) // 1024)
-        print(f"{count:,} conversations, {tokens:,} tokens: {peaks_mib[-1]} MiB")
+        peaks_mib.append(launch(functools.partial(peak_mib, asked.model, path), 1))
+        print(f"{count:,} conversations: {peaks_mib[-1]} MiB")
     return peaks_mib[1] <= 1.02 * peaks_mib[0]
 
 

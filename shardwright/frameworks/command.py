@@ -39,6 +39,7 @@ _FIXED = {
     "optimizer": ("--optimizer", "adamw"),
     "reduce_dtype": ("--reduce-dtype", FP32),
     "outputs": ("--outputs", None),
+    "lora": ("--lora", None),
 }
 _PRICES = (
     "The figures are for this layout under Shardwright's prices, with {} kernels. The framework's "
@@ -84,7 +85,7 @@ class _Answer(NamedTuple):
 
 def plan_for(name: str, request: Request, outputs: Sequence[str] | None = None) -> FrameworkPlan:
     """The fastest plan that the framework can run, or an error that says why there is none."""
-    _check_options(name, {**request.options, "outputs": outputs})
+    _check_options(name, {**request.options, **request.hub_flags, "outputs": outputs})
     cluster = request.cluster()
     config = _config(name, request, cluster)
     # A framework balances its routers in each micro-batch, which needs no routing pass.

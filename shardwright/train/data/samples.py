@@ -133,7 +133,7 @@ def store_samples(
 def _samples(text: TextBatches, encoder: ChatEncoder) -> Iterator[Marked]:
     """Each record, cut to --seq. At the end it reports those that were cut or left out."""
     length, total, kept, targets, longest = text.length, 0, 0, 0, 0
-    cut, empty = _Tally(), _Tally()
+    cut, empty = _Flagged(), _Flagged()
     for place, (ids, trained) in _encoded(text, encoder):
         check_vocabulary(ids, text.tokenizer, text.vocabulary, text.corpus)
         total, longest = total + 1, max(longest, len(ids))
@@ -162,7 +162,7 @@ def _samples(text: TextBatches, encoder: ChatEncoder) -> Iterator[Marked]:
 
 
 @dataclass
-class _Tally:
+class _Flagged:
     count: int = 0
     first: str = ""
 

@@ -20,6 +20,7 @@ from shardwright.commands.messages import say
 from shardwright.commands.request import Request
 from shardwright.sizing.answer import SizeAnswer, SizedCluster
 from shardwright.sizing.counts import gpu_counts, next_count
+from shardwright.sizing.forks import side_by_side
 from shardwright.sizing.question import SizeQuestion
 from shardwright.sizing.views import outcome_text, too_slow_text
 
@@ -42,22 +43,30 @@ def run_size(request: Request, question: SizeQuestion) -> SizeAnswer:
     captured = api.captured_for(job.model, job.job.batch, job.job.loss_fn, options, job.cluster)
     if question.tokens and not _most_tokens(captured):
         raise ShardwrightError(_NO_TOKENS)
-    sizer = _Sizer(captured, options, question)
-    failures = tuple(f"{gpu}: {why}" for gpu in question.gpus if (why := sizer.size(gpu)))
+    sizers = [_Sizer(captured, options, question, gpu) for gpu in question.gpus]
+    found = side_by_side([sizer.run for sizer in sizers])
+    failures = tuple(f"{x}: {why}" for x, (_, why) in zip(question.gpus, found, strict=True) if why)
     if len(failures) == len(question.gpus):
         raise ShardwrightError("\n".join(failures))
-    return SizeAnswer(question, tuple(sizer.tried), failures)
+    return SizeAnswer(question, tuple(each for tried, _ in found for each in tried), failures)
 
 
 class _Sizer:
-    def __init__(self, captured: Captured, options: Options, question: SizeQuestion) -> None:
-        self._captured, self._options, self._question = captured, options, question
+    """Searches for the smallest cluster of one GPU type."""
+
+    def __init__(
+        self, captured: Captured, options: Options, question: SizeQuestion, gpu: str
+    ) -> None:
+        self._captured, self._options, self._question, self._gpu = captured, options, question, gpu
         self._samples = batch_rows(captured.graph) or 1
-        self.tried: list[SizedCluster] = []
+        self._tried: list[SizedCluster] = []
         self._refusal = ""  # of the last search that found no plan
 
-    def size(self, gpu: str) -> str:
-        """Searches for the smallest cluster of this GPU. Returns why there is none, or else ""."""
+    def run(self) -> tuple[list[SizedCluster], str]:
+        """The clusters on which a plan fits, and why none of them will do, or else ""."""
+        return self._tried, self._search(self._gpu)
+
+    def _search(self, gpu: str) -> str:
         captured, options, samples = self._captured, self._options, self._samples
         clusters, needed = _clusters(gpu, samples, options), self._question.needed_tokens_per_s
         first = next(iter(clusters.values()))
@@ -67,7 +76,7 @@ class _Sizer:
         speeds: dict[int, float] = {}
         while count := next_count(counts, samples, speeds, needed, most_each):
             speeds[count] = self._speed(clusters[count])
-        if found := [each for each in self.tried if each.gpu == gpu]:
+        if found := self._tried:
             is_in_time = any(each.is_in_time for each in found)
             return "" if is_in_time else too_slow_text(found, self._question)
         if speeds:
@@ -91,12 +100,12 @@ class _Sizer:
             sized = SizedCluster.of(search(False, is_brief=True), self._question)
         except ShardwrightError as refusal:
             self._refusal = str(refusal)
-            say(f"  {self._refusal.splitlines()[0]}")
+            say(f"{cluster.name}: {self._refusal.splitlines()[0]}")
             return 0.0
         if self._question.tokens and not sized.tokens_per_s:
             raise ShardwrightError(_NO_TOKENS)
-        self.tried.append(sized)
-        say(f"  {outcome_text(sized)}")
+        self._tried.append(sized)
+        say(f"{cluster.name}: {outcome_text(sized)}")
         return sized.speed
 
 

@@ -3,16 +3,17 @@
 import contextlib
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from costmodel.cluster import Cluster
+from costmodel.cluster import Cluster, Device
 from costmodel.errors import ShardwrightError
 from costmodel.presets import PRESETS, Preset
 from costmodel.units import format_bytes
-from executor.launch.gpu_names import gpu_preset
+from executor.launch.gpu_names import NoPresetWarning, gpu_preset
 from executor.launch.process_group import uses_gpus
 
 CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -78,6 +79,15 @@ def _gpu_preset(gpus: int) -> Preset:
     # Every rank runs the same program, so the smallest GPU sets the limit.
     gpu = min(map(torch.cuda.get_device_properties, range(gpus)), key=lambda gpu: gpu.total_memory)
     return gpu_preset(gpu.name, gpu.total_memory, (gpu.major, gpu.minor))
+
+
+def known_gpu() -> Device | None:
+    """The preset of this node's GPU, for its peak rates. None for one without, and for a CPU."""
+    try:
+        with warnings.catch_warnings(action="error", category=NoPresetWarning):
+            return _gpu_preset(1).device if uses_gpus() else None
+    except NoPresetWarning:
+        return None
 
 
 def prepare_host(needed_bytes: int) -> None:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from costmodel.cluster import Device
 from planner.graph.kinds import INPUT, PARAMETER
 from planner.plan.program import PlanData, Program
 
@@ -28,8 +29,9 @@ class StepWork:
     peak_flops_per_s: float  # of all devices, dense
 
     @staticmethod
-    def of(plan: PlanData) -> "StepWork":
-        program, device, flops = plan.program, plan.cluster.device, plan.model_flops
+    def of(plan: PlanData, device: Device | None = None) -> "StepWork":
+        """The peak is that of `device`, or else of the plan's."""
+        program, device, flops = plan.program, device or plan.cluster.device, plan.model_flops
         stored = [op for op in program.ops if op.kind == PARAMETER]
         dtype = "bfloat16" if plan.precision in _MIXED else _matmul_dtype(plan)
         # cuDNN runs float32 as TF32, so its share of the work has a higher peak.

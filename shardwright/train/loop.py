@@ -26,6 +26,7 @@ from executor.comm import control, ranks
 from executor.init.checkpoint_keys import listed
 from executor.launch import process_group, signals
 from executor.launch.failures import RunFailed
+from executor.launch.hardware import known_gpu
 from executor.launch.node_check import check_hardware
 from executor.launch.watchdog import Watchdog
 from executor.parallel import (
@@ -56,6 +57,7 @@ from shardwright.train.batches import (
     one_pass,
     samples_and_tokens,
 )
+from shardwright.train.data.label_check import check_shift, has_own_loss
 from shardwright.train.data.loading import TokenData
 from shardwright.train.data.packing_check import check_isolation
 from shardwright.train.learning_rate import lr_factor, scaled_lr
@@ -95,10 +97,12 @@ class Training:
     def has_adapters(self) -> bool:
         return isinstance(self.spec, HubSpec) and bool(self.spec.lora)
 
+    def base_of(self, model: Any) -> Any:
+        return model.get_base_model() if self.has_adapters else model
+
     def save_files(self, model: Any, config: Any, folder: Path) -> None:
         """Saves all of an hf: model but its weights."""
-        base = model.get_base_model() if self.has_adapters else model
-        model_files.save_files(base, config, self.data.tokenizer, folder)
+        model_files.save_files(self.base_of(model), config, self.data.tokenizer, folder)
         if isinstance(self.spec, HubSpec) and self.spec.lora:
             lora.save_config(model, self.spec.name, folder)
 
@@ -143,8 +147,8 @@ def train(training: Training, plan: Plan) -> RunProgress:
         run = _TrainingLoop(training, plan)
         if saved := ranks.from_first(lambda: run_folder.complete_checkpoints(options.out)):
             run.resume(saved[-1])
-        elif options.pack:
-            run.check_packing()
+        else:
+            run.check_labels_and_packing()
         run.check_savable()
         if run.progress.step < options.steps:
             ranks.on_first(lambda: _write_plan(plan, options.out))
@@ -233,8 +237,7 @@ class _TrainingLoop:
             self._device.type,
             self._training.compiles != plan.compiled,
         )
-        is_on_its_devices = plan.cluster.device.kind == self._device.type
-        self._throughput = ThroughputMeter(plan, job.batch, is_on_its_devices)
+        self._throughput = ThroughputMeter(plan, job.batch, known_gpu())
         is_eager = any(op.kind == BOUNDARY for op in plan.program.ops)
         is_new = ranks.from_first(
             lambda: not os.path.lexists(self._options.out / run_folder.CLUSTER_FILE)
@@ -258,8 +261,11 @@ class _TrainingLoop:
             seed=spec.seed,
         ).shardwright
 
-    def check_packing(self) -> None:
-        check_isolation(self._parallel, self._example["input_ids"])
+    def check_labels_and_packing(self) -> None:
+        if self._training.data.train and has_own_loss(self._training.base_of(self._model)):
+            check_shift(self._parallel, self._example)
+        if self._options.pack:
+            check_isolation(self._parallel, self._example["input_ids"])
 
     def check_savable(self) -> None:
         try:

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from typing import Any
 
+from costmodel.cluster import Device
 from planner.plan.program import PlanData
 from planner.plan.throughput import StepWork
 from shardwright.train.batches import sample_sizes, samples_and_tokens
@@ -12,9 +13,11 @@ _RECENT_STEPS = 100
 
 
 class ThroughputMeter:
-    def __init__(self, plan: PlanData, example: Any, runs_on_its_devices: bool) -> None:
-        self._flops = plan.model_flops if runs_on_its_devices else None
-        self._work, self._planned = StepWork.of(plan), _moments(sample_sizes(example, padded=True))
+    """MFU is of the peak of the `gpu` at hand, since a plan's may be another's, or be corrected."""
+
+    def __init__(self, plan: PlanData, example: Any, gpu: Device | None) -> None:
+        self._flops, self._work = plan.model_flops if gpu else None, StepWork.of(plan, gpu)
+        self._planned = _moments(sample_sizes(example, padded=True))
         self._ends_s = deque[float](maxlen=_RECENT_STEPS)
 
     def metrics(self, batch: Any, time_s: float, steps_left: int) -> dict[str, float]:

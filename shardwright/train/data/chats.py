@@ -5,9 +5,12 @@ the whole conversation is rendered again with a placeholder for one message: wha
 message. Its turn starts where the generation prompt ends, and ends with the end token after it.
 """
 
+import copy
 import datetime
+import functools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,8 @@ from shardwright.train.data.text_tokens import start_tokens
 
 ROLES = ("system", "developer", "user", ASSISTANT, "tool")
 _PLACEHOLDER = "\U000f0000\U000f0001"  # private-use characters, which no filter changes
+_QUESTION = {"role": "user", "content": "?"}
+_END_OF_REASONING = "</think>"
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _AS_STRINGS = "Render it yourself, as the strings 'prompt' and 'completion'."
 
@@ -33,7 +38,6 @@ class ChatEncoder:
         longest_first = sorted(added, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._eos: str = tokenizer.eos_token or ""
-        self._ending: str | None = None  # what the template puts after a last answer
 
     def encode(self, record: Conversation | Completion) -> Tokens:
         if isinstance(record, Conversation):
@@ -54,46 +58,96 @@ class ChatEncoder:
                 raise BadRecord(f"the role {role!r} is unknown. Use {', '.join(ROLES)}.")
         text = self._render(chat.messages, chat.tools)
         spans = [self._turn(chat, number, text) for number in chat.trained]
+        if part := self._left_out(chat.messages, chat.tools):
+            raise BadRecord(
+                f"the chat template leaves out {part}. Remove that, or put another "
+                f"chat_template.jinja in the model's folder. Or: {_AS_STRINGS}"
+            )
         if len(chat.messages) - 1 in chat.trained:
             start, stop = spans[-1]
-            if not self._special.search(self._last_ending()):  # or it would never learn to stop
+            if not self._special.search(self._ending):  # or it would never learn to stop
                 text, spans[-1] = text[:stop] + self._eos, (start, stop + len(self._eos))
         return text, spans
+
+    def _left_out(self, messages: list[Message], tools: list[Any] | None) -> str | None:
+        """Names a part that the template omits, as many do with what they don't know."""
+        parts: dict[str, str] = {}  # by a mark that is added to each, and that JSON doesn't escape
+
+        def mark(part: str) -> str:
+            parts[key := f"qzx{len(parts)}xzq"] = part
+            return key
+
+        marked = copy.deepcopy(messages)
+        for number, message in enumerate(marked, start=1):
+            role, content = message["role"], message["content"]
+            if role != ASSISTANT and content:
+                message["content"] += mark(f"message {number}, whose role is {role!r}")
+            elif number == len(marked) and _END_OF_REASONING in content:
+                ending = mark("the reasoning of the last answer") + _END_OF_REASONING
+                message["content"] = content.replace(_END_OF_REASONING, ending, 1)
+            for call in message.get("tool_calls", ()):
+                call.get("function", call)["name"] += mark(f"a tool call of message {number}")
+        text = self._render(marked, tools)
+        return next((part for key, part in parts.items() if key not in text), None)
 
     def _turn(self, chat: Conversation, number: int, text: str) -> Span:
         """Where the assistant's message `number` lies in `text`, with its end token."""
         earlier, later = chat.messages[:number], chat.messages[number + 1 :]
-        other = self._render([*earlier, _answer(), *later], chat.tools)
+        has_results = bool(later) and "tool_calls" in chat.messages[number]
+        if has_results and self._special.search(self._ending):
+            # A template may need the call to render its results, so try it without them.
+            head = replace(chat, messages=chat.messages[: number + 1])
+            start, stop = self._turn(head, number, own := self._render(head.messages, chat.tools))
+            if text.startswith(own[:stop]):
+                return start, stop
+        unclear = BadRecord(
+            f"can't tell where the chat template puts message {number + 1}. Give each turn a "
+            f"record, with the earlier ones in 'prompt'. Or: {_AS_STRINGS}"
+        )
+        try:
+            other = self._render(probe := [*earlier, _answer(), *later], chat.tools)
+        except BadRecord:
+            raise unclear from None
         before, found, after = other.partition(_PLACEHOLDER)
         start = _shared(text, before)
         closing = self._closing(after)
         rest = after[len(closing) :]
+        rest = rest if later or text.endswith(rest) else rest.strip()  # a call may end otherwise
         stop = len(text) - len(rest)
         moves_a_turn = bool(closing) and closing in before[start:]
         if not found or _PLACEHOLDER in after or moves_a_turn or not text[start:].endswith(rest):
-            raise BadRecord(
-                f"can't tell where the chat template puts message {number + 1}. {_AS_STRINGS}"
-            )
+            raise unclear
+        if has_results and self._left_out(probe, chat.tools):  # they would count as the message
+            raise unclear
         if earlier:  # the model also writes what follows the prompt, such as an empty <think>
             prompt = self._render(earlier, chat.tools, add_generation_prompt=True)
-            is_prefix = len(prompt) < start and text.startswith(prompt)
+            is_prefix = len(prompt) < stop and text.startswith(prompt)
             if is_prefix and prompt != self._render(earlier, chat.tools):
                 start = len(prompt)
         return start, stop
 
     def _closing(self, after: str) -> str:
         """The part of what follows a message that ends its turn."""
-        ending, token = self._last_ending(), self._special.search(after)
+        ending, token = self._ending, self._special.search(after)
+        gap = after[: len(after) - len(after.lstrip())]
+        whole = gap + ending if ending and after.startswith(ending, len(gap)) else ""
+        if whole and self._ends_all_turns_alike:  # it may be several tokens
+            return whole
         if token and ending.startswith(after[: token.start()].strip()):
             return after[: token.end()]
-        gap = after[: len(after) - len(after.lstrip())]
-        return gap + ending if ending and after.startswith(ending, len(gap)) else ""
+        return whole
 
-    def _last_ending(self) -> str:
-        if self._ending is None:
-            text = self._render([{"role": "user", "content": "?"}, _answer()], None)
-            self._ending = text.partition(_PLACEHOLDER)[2].strip()
-        return self._ending
+    @functools.cached_property
+    def _ending(self) -> str:
+        """What the template puts after a last answer."""
+        return self._after_answer([]).strip()
+
+    @functools.cached_property
+    def _ends_all_turns_alike(self) -> bool:
+        return self._after_answer([_QUESTION]).lstrip().startswith(self._ending)
+
+    def _after_answer(self, later: list[Message]) -> str:
+        return self._render([_QUESTION, _answer(), *later], None).partition(_PLACEHOLDER)[2]
 
     def _render(self, messages: list[Message], tools: list[Any] | None, **flags: bool) -> str:
         try:

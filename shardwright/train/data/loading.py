@@ -50,6 +50,8 @@ def load_data(
         return spec, TokenData()
     tokenizer = _tokenizer(spec, options.data or options.eval_data)
     train, evaluation = (_corpus(x, options.out, scratch) if x else None for x in paths.values())
+    if train and evaluation:
+        _warn_of_overlap(train, evaluation)
     config = spec.config()
     if spec.seq is None and train and not train.is_text:
         spec = replace(spec, seq=min(DEFAULT_SAMPLE_TOKENS, jobs.position_limit(config) or 2**31))
@@ -69,6 +71,20 @@ def load_data(
 
 def _corpus(path: Path, out: Path, scratch: Path) -> Corpus:
     return scan(path, (sources.open_source(x, scratch) for x in sources.find_files(path, out)))
+
+
+def _warn_of_overlap(train: Corpus, evaluation: Corpus) -> None:
+    """A folder or a glob easily takes in the held-out file."""
+    own, held_out = (
+        {piece.file.source.name for piece in each.pieces} for each in (train, evaluation)
+    )
+    shared = {x.resolve() for x in own} & {x.resolve() for x in held_out}
+    if shared and train.name != evaluation.name:
+        warnings.warn(
+            f"{min(shared)} is in both --data and --eval-data, so the evaluation loss is of text "
+            "that was trained on. Name only the training files, with a glob.",
+            stacklevel=1,
+        )
 
 
 def _tokenizer(spec: HubSpec, data: Path | None) -> Any:

@@ -109,13 +109,32 @@ def _messages(given: Any, key: str) -> list[Message]:
         if not isinstance(each, dict) or not isinstance(each.get("role"), str):
             raise BadRecord(f"message {number} of '{key}' has no 'role'. {FORMS}")
         message = {name: value for name, value in each.items() if value is not None}
-        content = message.get("content", "" if message.get("tool_calls") else None)
+        if calls := message.pop("tool_calls", None):
+            message["tool_calls"] = _tool_calls(calls, f"message {number} of '{key}'")
+        content = message.get("content", "" if calls else None)
         if isinstance(content, list) and all(map(_is_text_part, content)):
             content = "".join(part["text"] for part in content)
         if not isinstance(content, str):  # a template would print it as Python does
             raise BadRecord(f"the 'content' of message {number} of '{key}' is not text. {FORMS}")
         messages.append(message | {"content": content})
     return messages
+
+
+def _tool_calls(calls: Any, place: str) -> Any:
+    """Templates take arguments as an object, and would quote OpenAI's string of JSON again."""
+    try:
+        for call in calls:
+            function = call.get("function", call)
+            if isinstance(function.get("arguments"), str):
+                function["arguments"] = json.loads(function["arguments"] or "{}")
+            if not isinstance(function.get("name"), str):
+                raise TypeError
+    except (AttributeError, TypeError, ValueError):
+        raise BadRecord(
+            f"the 'tool_calls' of {place} can't be read. Give a list of "
+            '{"function": {"name": "...", "arguments": {...}}}.'
+        ) from None
+    return calls
 
 
 def _is_text_part(part: Any) -> bool:

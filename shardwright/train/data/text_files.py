@@ -108,6 +108,8 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 def _has_records(start: str) -> bool:
     """Whether half of the lines are JSON objects. A pipe or a part-00000 has no suffix to tell."""
+    if _RECORD_START.match(start) and start.split("\n")[0].strip() in ("[", "{"):
+        return True  # indented JSON, which is refused as such
     are_records = [bool(_RECORD_START.match(line)) for line in start.split("\n") if line.strip()]
     return 2 * sum(are_records) >= len(are_records) > 0
 

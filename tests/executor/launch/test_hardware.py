@@ -168,6 +168,14 @@ def test_another_gpu_takes_the_nearest_preset_with_a_warning(
     assert device.flops_per_s == PRESETS[preset].device.flops_per_s
 
 
+def test_only_a_gpu_with_a_preset_has_a_known_peak(install_gpus):
+    assert hardware.known_gpu() is None
+    install_gpus("Tesla T4", [16], (7, 5))
+    assert hardware.known_gpu() is None
+    install_gpus("NVIDIA H100", [79])
+    assert hardware.known_gpu().rate("bfloat16") == 989.4e12
+
+
 def test_the_smallest_gpu_in_use_sets_the_memory(install_gpus):
     install_gpus("NVIDIA H100", [94, 79, 40])
     assert local_cluster(2).device.memory_bytes == 79 * GIB

@@ -83,7 +83,7 @@ def test_conversations_train_resume_and_export_in_the_dtype_that_came_in(run, fl
     assert metrics("run", "eval_loss")[1] == pytest.approx(expected[2], rel=1e-4)
     assert metrics("run", "epoch") == [1, 2, 3] and metrics("run", "time_left_s")[-1] == 0
     assert metrics("run", "tokens") == [sum(len(x) + 2 for turns in TURNS for x in turns)] * 3
-    assert min(metrics("run", "mfu")) > 0 and not list(Path("run").glob(".*"))
+    assert not any(metrics("run", "mfu")) and not list(Path("run").glob(".*"))
     assert main(["export", "run", "-o", "wide", "--dtype", "fp32"]) == 0
     assert main(["export", "run", "-o", "merged", "--merge"]) == 2
     wide, tuned = load("wide", "auto"), load("run/model", "auto")
@@ -156,6 +156,19 @@ def test_a_model_whose_packed_samples_would_see_each_other_is_refused(run, kind,
     assert status == 2 and message in said and "Leave out --pack" in said
 
 
+@pytest.mark.slow
+def test_a_model_that_would_learn_to_copy_its_input_is_refused(run):
+    save_base()
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 16}
+    config = transformers.BartConfig(vocab_size=264, d_model=16, encoder_layers=1, **sizes)
+    transformers.BartForCausalLM(config).save_pretrained("base")
+    status, said = run(f"{LINE} --mode data")
+    assert status == 2 and "doesn't shift its labels" in said
+    small = {"hidden_size": 16, "num_hidden_layers": 1, "vocab_size": 264, "state_size": 2}
+    transformers.MambaForCausalLM(transformers.MambaConfig(**small)).save_pretrained("base")
+    succeeds(run(f"{LINE} --mode data --seq 8"))  # its loss is its own too, and shifts
+
+
 def test_a_bad_record_stops_the_command_before_it_makes_a_folder(run):
     save_base()
     with open("chats.jsonl", "a") as file:
@@ -163,6 +176,13 @@ def test_a_bad_record_stops_the_command_before_it_makes_a_folder(run):
     status, said = run(LINE)
     assert status == 2 and "chats.jsonl, line 4: the role 'human'" in said
     assert not Path("run").exists()
+
+
+def test_a_held_out_file_in_the_folder_of_the_data_is_named(run):
+    save_base()
+    write_records(Path("more.jsonl"), [chat("a", "b")])
+    said = run(f"{LINE} --data *.jsonl --eval-data more.jsonl --seq 2")[1]
+    assert "more.jsonl is in both --data and --eval-data" in said
 
 
 def test_norms_and_biases_of_any_shape_do_not_decay():

@@ -41,6 +41,10 @@ TEMPLATES = {
         + "assistant:{% else %}</s>{% endif %}",
         "user:es<|end|>\nassistant:{es<|end|>}\nuser:B<|end|>\nassistant:{ é <|end|>}\n</s>",
     ),
+    "an end of two tokens": (
+        EACH + "{{ m.role }}:{{ m.content }}{{ '<|end|>' if m.role != 'user' }}</s>{% endfor %}",
+        "user:es</s>assistant:{es<|end|></s>}user:B</s>assistant:{ é <|end|></s>}",
+    ),
     "the next header as the end": (
         EACH + "{{ '<|user|>' if m.role == 'user' else 'A:' }}{{ m.content }}{% endfor %}",
         "<|user|>esA:{es<|user|>}BA:{ é </s>}",
@@ -91,6 +95,28 @@ def test_tool_calls_are_learnt_and_their_results_are_not():
     assert marked(byte_tokenizer(template + "{% endfor %}"), record) == expected
 
 
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"x": 1}'}}]}
+CALLS = {"messages": [*chat("Q")["messages"], CALL, {"role": "tool", "content": "4"}]}
+SHOW_CALL = "{{ m.tool_calls[0].function.name }}{{ m.tool_calls[0].function.arguments | tojson }}"
+
+
+@pytest.mark.parametrize("without_its_call", ["", "{{ raise_exception('No call') }}"])
+def test_a_result_that_needs_its_call_is_not_learnt_and_arguments_are_not_quoted(without_its_call):
+    template = (
+        f"{EACH}{{% if m.tool_calls %}}A:{SHOW_CALL}<|end|>"
+        "{% elif m.role != 'tool' %}{{ m.role[0] | upper }}:{{ m.content }}</s>"
+        "{% elif loop.previtem.tool_calls %}{{ m.content }}</s>"
+        f"{{% else %}}{without_its_call}{{% endif %}}{{% endfor %}}"
+    )
+    assert marked(byte_tokenizer(template), CALLS) == 'U:Q</s>A:{f{"x": 1}<|end|>}4</s>'
+
+
+def test_reasoning_that_the_prompt_opens_is_learnt_from_there():
+    template = EACH + "{{ m.role[0] }}:{{ m.content }}</s>" + PROMPT + "a:<think>{% endif %}"
+    record = chat("Q", "<think>R</think>A")
+    assert marked(byte_tokenizer(template), record) == "u:Q</s>a:<think>{R</think>A</s>}"
+
+
 def test_answers_in_a_prompt_or_of_weight_0_are_not_learnt():
     messages = chat("a", "b", "c", "d")["messages"]
     tokenizer = byte_tokenizer(EACH + "{{ m.content }}</s>{% endfor %}")
@@ -112,6 +138,18 @@ def test_a_completion_has_one_start_and_end_and_the_token_that_reaches_into_it(s
         (None, chat("a", "b"), "has no chat template"),
         ("{{ raise_exception('Roles must alternate') }}", chat("a", "b"), "Roles must alternate"),
         ("{{ messages[-1].content }}", chat("a", "b", "c", "d"), "puts message 2"),
+        (CHATML, CALLS, "leaves out a tool call of message 2"),
+        (CHATML, {"messages": [{**CALL, "tool_calls": "f()"}]}, "'tool_calls' of message 1"),
+        (
+            "{% for m in messages if m.role != 'system' %}{{ m.content }}</s>{% endfor %}",
+            {"messages": [{"role": "system", "content": "s"}, *chat("a", "b")["messages"]]},
+            "leaves out message 1, whose role is 'system'",
+        ),
+        (
+            EACH + "{{ m.content.split('</think>')[-1] }}</s>{% endfor %}",
+            chat("a", "<think>b</think>c"),
+            "leaves out the reasoning",
+        ),
         (CHATML, chat("a"), "no message has the role 'assistant'"),
         (CHATML, chat("a", 4), "'content' of message 2 of 'messages' is not text"),
         (CHATML, chat([{"type": "image"}], "b"), "'content' of message 1"),

@@ -4,6 +4,7 @@ import bz2
 import datetime
 import gzip
 import itertools
+import json
 import lzma
 import random
 
@@ -137,6 +138,7 @@ def test_a_bad_file_is_named_with_its_place(tmp_path):
     save_parquet(tmp_path / "b.parquet", [{"body": "a"}])
     (tmp_path / "c.jsonl.gz").write_bytes(gzip.compress(b'{"text": "a"}\n' * 99)[:-9])
     (tmp_path / "d.parquet").write_text("version https://git-lfs")
+    (tmp_path / "indented").write_text(json.dumps(CHATS, indent=2))
     (tmp_path / "e.txt").write_text("Read me")
     write_records(tmp_path / "e.jsonl", CHATS)
     for name, message in {
@@ -145,6 +147,7 @@ def test_a_bad_file_is_named_with_its_place(tmp_path):
         "c.jsonl.gz": "can't decode .*c.jsonl.gz",
         "d.parquet": "can't decode .*d.parquet",
         "e.*": "e.txt is plain text, among",
+        "indented": "indented, line 1: not JSON",
         "f*": "no such file",
     }.items():
         with pytest.raises(ShardwrightError, match=message):

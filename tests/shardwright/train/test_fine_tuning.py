@@ -164,9 +164,8 @@ def test_a_model_that_would_learn_to_copy_its_input_is_refused(run):
     transformers.BartForCausalLM(config).save_pretrained("base")
     status, said = run(f"{LINE} --mode data")
     assert status == 2 and "doesn't shift its labels" in said
-    small = {"hidden_size": 16, "num_hidden_layers": 1, "vocab_size": 264, "state_size": 2}
-    transformers.MambaForCausalLM(transformers.MambaConfig(**small)).save_pretrained("base")
-    succeeds(run(f"{LINE} --mode data --seq 8"))  # its loss is its own too, and shifts
+    save_base("mixtral", output_router_logits=True)  # it shifts, and has an auxiliary loss
+    succeeds(run(f"{LINE} --mode data", patches=[("shardwright.train.loop.has_own_loss", bool)]))
 
 
 def test_a_bad_record_stops_the_command_before_it_makes_a_folder(run):

@@ -27,6 +27,7 @@ from planner.search.problem import Choices, ShardingProblem
 from planner.search.workload import SearchWorkload
 from planner.sharding.analysis import Assignment, GraphAnalysis
 from planner.sharding.paths import paths
+from planner.sharding.pricing import price
 from planner.step.assemble import assemble
 from planner.step.communicators import communicators
 from planner.step.timing import time_with_copies_s, timeline
@@ -78,6 +79,17 @@ class CandidatePlan:
     @property
     def lacks_memory(self) -> bool:
         return not self.fits or self.capacity_bytes < math.inf
+
+    @functools.cached_property
+    def host_bytes(self) -> int:
+        """What a rank of the average stage keeps on its host."""
+        folded, chosen = self.problem.folded, self.assignment
+        keys, optimizer = folded.analysis.cost_keys, folded.analysis.optimizer
+        sizes = (
+            copies * price(keys[op], chosen.strategies[op], chosen.mesh, optimizer).host_bytes
+            for op, copies in folded.copies.items()
+        )
+        return sum(sizes) // self.problem.pipeline.stages
 
 
 class SimulatedPlan(NamedTuple):

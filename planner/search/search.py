@@ -265,6 +265,7 @@ def _figures(
     if is_small or best in simulated:
         plan = simulated[best]
         time_s, peak_bytes, fits = plan.program.time_s, plan.program.memory.total_bytes, plan.fits
+    fits &= simulated.has_host_room(best)
     return Baseline("+".join(words), mesh, time_s, peak_bytes, fits, stages)
 
 

@@ -20,6 +20,12 @@ class SimulationCache(dict[CandidatePlan, SimulatedPlan]):
         lead = min(max([_LEAD, *known]), _MOST_LEAD) if candidate.balance else 0.0
         return candidate.time_s * (1 + lead)
 
+    def has_host_room(self, candidate: CandidatePlan) -> bool:
+        if not _is_offloaded(candidate):
+            return True
+        plan = self[candidate].program if candidate in self else candidate
+        return has_room(candidate.problem.pipeline.cluster, plan.host_bytes)
+
 
 def winner(
     candidates: Sequence[CandidatePlan],
@@ -33,10 +39,10 @@ def winner(
     """
 
     def rank(each: CandidatePlan) -> Rank:
-        if each in simulated or (is_small and each in baselines):
-            plan = simulated[each]
-            if _is_offloaded(each) and not _has_host_room(each, plan) and not is_all_offloaded:
-                return Rank(True, float("inf"))
+        plan = simulated[each] if is_small and each in baselines else simulated.get(each)
+        if any_has_host_room and not simulated.has_host_room(each):
+            return Rank(True, float("inf"))
+        if plan:
             return plan.rank
         needed_bytes = each.peak_bytes + each.reserved_bytes
         if needed_bytes > each.limit_bytes * (1 + _NEAR_MISS):
@@ -48,7 +54,7 @@ def winner(
         axes = sum(size > 1 for size in each.problem.mesh.shape)
         return bool(each.balance), _is_offloaded(each), each not in baselines, axes
 
-    is_all_offloaded = all(map(_is_offloaded, candidates))
+    any_has_host_room = any(map(simulated.has_host_room, candidates))
     while True:
         ranks = {each: rank(each) for each in candidates}
         best = min(ranks.values())
@@ -62,7 +68,3 @@ def winner(
 
 def _is_offloaded(candidate: CandidatePlan) -> bool:
     return bool(candidate.problem.workload.options.offload)
-
-
-def _has_host_room(candidate: CandidatePlan, plan: SimulatedPlan) -> bool:
-    return has_room(candidate.problem.pipeline.cluster, plan.program.host_bytes)

@@ -59,6 +59,24 @@ def test_it_is_taken_when_nothing_else_fits_if_the_host_has_room(llama, tmp_path
             shardwright.plan(llama, batch, cluster=machine(host_memory_bytes=held_bytes), **given)
 
 
+def test_neither_the_plan_nor_a_baseline_that_fits_needs_more_than_the_host_has():
+    model, batch = torch.nn.Linear(1024, 1024, bias=False), torch.ones(2**22, 1024, device="meta")
+    cluster = load_cluster("2x1xH100")
+    given = {"offload": True, "micro_batches": 1, "stages": 1, "precision": "bf16"}
+    fast = {"host_link_bytes_per_s": 1e14, "host_bandwidth_bytes_per_s": 1e14}
+
+    def plan(**figures):
+        device = dataclasses.replace(cluster.device, **fast, **figures)
+        small = dataclasses.replace(cluster, device=device)
+        return shardwright.plan(model.to("meta"), batch, cluster=small, **given)
+
+    roomy = plan()
+    tight = plan(host_memory_bytes=roomy.program.host_bytes)
+    assert tight.program.host_bytes == roomy.program.host_bytes // 2
+    fits = {x.style: x.fits for x in tight.baselines}
+    assert fits["fsdp"] and not fits["data"]
+
+
 def test_cpu_ranks_never_choose_it(llama):
     state_bytes = 8 * sum(x.numel() for x in llama.parameters())
     with pytest.raises(ShardwrightError, match="no plan fits") as error:

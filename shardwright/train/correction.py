@@ -1,13 +1,14 @@
 """Corrects a cluster by a run's first steps, and finds what planning again with it would gain."""
 
 import dataclasses
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from costmodel.cluster import Cluster
-from costmodel.cluster_file import cluster_text
+from costmodel.cluster_file import cluster_text, load_cluster
 from costmodel.collectives import wire_rate
 from costmodel.units import format_seconds
 from executor.calibration.links import Timing, fit_links
@@ -36,14 +37,21 @@ def correct(
 ) -> None:
     """Writes the corrected cluster to `path`. `options` are those of the plan's search."""
     cluster, time_s = corrected(plan, as_planned(plan, captured.graph), measured)
+    # A plan that gave up prefetching to fit has no overlap in its cluster, but the hardware has.
+    overlap = load_cluster(options.get("cluster", plan.cluster)).device.overlap
+    device = dataclasses.replace(cluster.device, overlap=overlap)
+    cluster = dataclasses.replace(cluster, device=device)
     step, predicted = format_seconds(measured.step_s), format_seconds(plan.step_time_s)
     heading = (
         f"{plan.cluster.name}, corrected by steps of {step} that were predicted at {predicted}.\n"
         "The links are fitted to that plan's collectives, and the device to the rest of its step."
     )
+    if os.path.lexists(path):  # it has come since the run began
+        return
     write_atomically(cluster_text(cluster, heading), path, "cluster file")
     say(f"Wrote {path}, which has {plan.cluster.name} as these steps measured it")
-    again = read_options({"time_limit": _SEARCH_S, **options, "cluster": cluster})
+    limit_s = min(options.get("time_limit", _SEARCH_S), _SEARCH_S)
+    again = read_options({**options, "time_limit": limit_s, "cluster": cluster})
     if cluster.devices == 1 or again.parsed_pins:  # a run's traces don't mark the pinned calls
         return
     with warnings.catch_warnings(action="ignore"):

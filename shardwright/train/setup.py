@@ -76,7 +76,7 @@ def prepare(
     workload = PreparedJob(request, cluster, job, model)
     options = _with_steps(_with_weight_decay(options, workload, saved), spec, job, data)
     config = _run_config(workload, spec, options, data, date)
-    searched = None if request.plan else workload.request.options
+    searched = None if request.plan else workload.search_options()
     dtypes = start.dtypes or {name: x.dtype for name, x in model.named_parameters()}
     halves = {name: dtype for name, dtype in dtypes.items() if dtype in HALVES}
     training = Training(spec, options, workload.optimizer, config, data, halves, scratch, searched)

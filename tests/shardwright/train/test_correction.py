@@ -67,3 +67,14 @@ def test_the_file_has_the_true_speeds_and_a_gain_is_told(
     if not gains:
         assert found.device.rate("float32") == pytest.approx(truth.device.rate("float32"), rel=0.03)
     assert (f"--cluster {path}" in capsys.readouterr().err) == gains
+
+
+def test_the_file_keeps_the_overlap_that_a_plan_gave_up_and_replaces_no_other(planned, tmp_path):
+    (plan, captured), path = planned, tmp_path / "cluster.toml"
+    lean = dataclasses.replace(PRESET, device=dataclasses.replace(PRESET.device, overlap=0.0))
+    given = dataclasses.replace(plan, cluster=lean), captured, correction.Measured(0.01, [])
+    correction.correct(*given, {**OPTIONS, "cluster": "4xH100", "time_limit": 1e-9}, path)
+    assert load_cluster(path).device.overlap == PRESET.device.overlap
+    path.write_text("mine")
+    correction.correct(*given, OPTIONS, path)
+    assert path.read_text() == "mine"

@@ -57,11 +57,8 @@ def branch_and_bound(
         if tree.feasible or tree.fits:
             break
     tree.explore(pipelines)
-    for plan in () if tree.fits else smallest(space, tree.feasible, limit_bytes, deadline):
-        tree.offer(plan)
-        if plan.fits:
-            tree.offer(*recover(plan.problem, None, tree.bound_s, limit_bytes, deadline))
-            break
+    if not tree.fits:
+        tree.start_from_smallest()
     found, best = tree.explored(), tree.best
     if best and best.fits and not (best.balance and best in seeds):  # whose own search did this
         tree.explore(tree.open(space.finer(best), best.problem.count), TIE)
@@ -182,6 +179,21 @@ class _Tree:
                 self._queue.remove(branch)
             self._report(self.best, self.bound_s)
 
+    def start_from_smallest(self) -> None:
+        """If a leanest plan fits, tries its mesh at the counts that the search didn't get to."""
+        space, limit_bytes, deadline = self._space, self._limit_bytes, self._deadline
+        tried = [each.problem for each in self.candidates]
+        for plan in smallest(space, self.feasible, limit_bytes, deadline):
+            self.offer(plan)
+            if plan.fits:
+                self.offer(*recover(plan.problem, None, self.bound_s, limit_bytes, deadline))
+                mesh = plan.problem.mesh
+                reached = max((each.count for each in tried if each.mesh == mesh), default=0)
+                for count in space.counts(mesh):
+                    if reached < count < plan.problem.count:
+                        self.explore(self.open([mesh], count))
+                return
+
     def _expected_s(self, branch: _Branch) -> float:
         """Of meshes that tie, the simplest goes first."""
         handicap = 1 + NOTICEABLE * len(branch.mesh.shape)
@@ -217,11 +229,16 @@ class _Tree:
         pipeline = branch.pipeline
         if branch.count < pipeline.stages and pipeline != self._space.pipeline(branch.mesh):
             return []  # with so few micro-batches, interleaving only adds sends
-        floor_s = self._workload.floors.step_s(pipeline, branch.count, self._limit_bytes)
-        branch.hope_s = branch.bound_s = max(branch.bound_s, floor_s)
-        branch.work = self._work(branch)
+        self._raise_to_floor(branch)
+        branch.hope_s, branch.work = branch.bound_s, self._work(branch)
         self._branches.append(branch)
         return [branch]
+
+    def _raise_to_floor(self, branch: _Branch) -> None:
+        """Until it opens the next count it stands for all higher ones, which may not recompute."""
+        limit_bytes = math.inf if branch.opens_next else self._limit_bytes
+        floor_s = self._workload.floors.step_s(branch.pipeline, branch.count, limit_bytes)
+        branch.bound_s = max(branch.bound_s, floor_s)
 
     def _work(self, branch: _Branch) -> Iterator[float]:
         """A coroutine: does one piece of work, and yields the best time that may still come."""
@@ -289,6 +306,7 @@ class _Tree:
         if not branch.opens_next:
             return
         branch.opens_next, mesh, bound_s = False, branch.mesh, branch.free_bound_s
+        self._raise_to_floor(branch)
         for count in [count for count in self._space.counts(mesh) if count > branch.count][:1]:
             following = _Branch(mesh, branch.pipeline, count, branch.priced_count, bound_s, True)
             self._queue += self._opened(following)

@@ -83,7 +83,7 @@ class Floors:
         self.sends_s = functools.cache(self._sends_s)
         self._bottleneck_s = functools.cache(self._longest_segment_s)
 
-    def step_s(self, pipeline: Pipeline, count: int, limit_bytes: int) -> float:
+    def step_s(self, pipeline: Pipeline, count: int, limit_bytes: float) -> float:
         serial, devices = self._serial(pipeline.cluster), pipeline.cluster.devices
         spare_bytes = devices * limit_bytes - serial.stored_bytes
         in_flight = pipeline.mean_in_flight(range(pipeline.stages), count)

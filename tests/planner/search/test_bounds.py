@@ -21,6 +21,7 @@ from planner.graph.edges import carried
 from planner.options import Options
 from planner.plan.program import ACCUMULATED, KEPT, RESHARD_AFTER_FORWARD
 from planner.rewrites.abridging import abridge
+from planner.search.branch_and_bound import branch_and_bound
 from planner.search.candidates import estimate, simulate
 from planner.search.coefficients import MOMENTS, PASSES
 from planner.search.lagrangian import best_strategies, time_multipliers
@@ -140,6 +141,24 @@ def test_a_floor_is_below_every_plan_and_sees_recompute_and_a_long_head(stages, 
         assert floor_s > 2 * even_s
     if count == 1:
         assert workload.floors.step_s(pipeline, count, 2**28) > 1.05 * floor_s
+
+
+def test_a_count_that_must_recompute_hides_no_higher_one_that_need_not():
+    with torch.device("meta"):
+        layers = (nn.Linear(8192, 8192, bias=False) for _ in range(12))
+        blocks = (nn.Sequential(a, nn.GELU(), b) for a, b in zip(layers, layers, strict=True))
+        stack = nn.Sequential(nn.Linear(8, 8192), *blocks)
+        model = Net(lambda net, x: net.stack(x).square().mean(), stack=stack)
+        graph = captured(model, torch.empty(256, 4096, 8), precision="bf16")
+
+    def explored(*seeds, **options):
+        workload = SearchWorkload(abridge(graph, {}), Options(**options), {}, True)
+        space = BaselineSpace(workload, load_cluster("2xH100"), ("fsdp",))
+        return branch_and_bound(space, 24 * 2**30, Deadline(), seeds)
+
+    fast, slow = (explored(micro_batches=32, recompute=x).best for x in ("none", "selective"))
+    found = explored(slow)
+    assert found.bound_s <= found.best.time_s <= fast.time_s < 0.995 * slow.time_s
 
 
 @pytest.fixture(scope="module")

@@ -160,6 +160,14 @@ def test_under_a_cap_early_stages_recompute_more(decoder):
     assert first > last
 
 
+@pytest.mark.slow
+def test_when_no_low_count_fits_the_next_ones_are_tried_before_the_highest():
+    job = chain([512, 4096, 1024, 16384, 256, 8192, 2048], rows=4096)
+    options = {"cluster": "2x2xH100", "stages": 2, "memory": 2**28, "offload": False}
+    fixed = shardwright.plan(*job, **options, mode="tensor", micro_batches=16)
+    assert shardwright.plan(*job, **options).step_time_s <= 1.02 * fixed.step_time_s
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -168,7 +168,9 @@ def parallelize(
     check_free_memory(chosen, mesh, module)
     feeder = Feeder(captured.batch, chosen.program, mesh, local_batches)
     if not captured.eager:
-        chosen = with_split_inputs(chosen, graph, feeder.axes, feeder.example_split)
+        adapted = with_split_inputs(chosen, graph, feeder.axes, feeder.example_split)
+        if adapted is not chosen:  # predicted anew, for a batch whose sizes may be others
+            chosen = dataclasses.replace(adapted, model_flops=model_flops(captured.graph))
     former = dict(module.named_parameters())
     stored = shard_model(module, graph, chosen.program, mesh, startup, seed)
     if checked.precision == FP32:

@@ -144,7 +144,7 @@ def nothing_fits(
         fixes.append("a higher memory cap")
     if memory.activation_bytes > memory.total_bytes / 10:
         fixes.append("a smaller batch" + ("" if options.precision else ", or precision bf16"))
-    elif OPTIMIZERS[options.optimizer].states > 1:
+    elif OPTIMIZERS[options.optimizer].states > 1 and not options.conventions:
         fixes.append("an optimizer with less state")
     if held_bytes > memory.total_bytes / 100:
         fixes.append(f"outputs=False, since outputs take {format_bytes(held_bytes)}")

@@ -12,6 +12,7 @@ from costmodel.errors import ShardwrightError
 from costmodel.units import format_bytes
 from planner.capture.example import Captured
 from planner.options import BF16, FP32, Options, read_options
+from planner.plan.words import counted
 from planner.search.advice import NothingFits
 from planner.search.planning import CUT_SHORT
 from shardwright import api
@@ -41,6 +42,7 @@ _FIXED = {
     "outputs": ("--outputs", None),
     "lora": ("--lora", None),
 }
+_ONLY = "The search covered only what {} can run. Its own kernels may be faster or slower."
 _PRICES = (
     "The figures are for this layout under Shardwright's prices, with {} kernels. The framework's "
     "own kernels and overlap differ, and nothing was run."
@@ -71,7 +73,7 @@ class FrameworkPlan:
             [
                 f"{self.plan}\n",
                 *(f"Assumed: {text}" for text in self.assumptions),
-                f"\nArguments for {self.release}, on {self.plan.cluster.devices} GPUs:",
+                f"\nArguments for {self.release}, on {counted(self.plan.cluster.devices, 'GPU')}:",
                 " \\\n".join(f" {line}" for line in lines),
             ]
         )
@@ -187,7 +189,10 @@ def _fastest(framework: TargetFramework, captured: Captured, cluster: Cluster) -
         best.plan,
         lower_bound_s=min(each.plan.lower_bound_s for each in answers),
         search_s=time.monotonic() - started,
-        warnings=tuple(dict.fromkeys([*best.plan.warnings, *warnings])),
+        warnings=tuple(
+            dict.fromkeys([_ONLY.format(framework.name), *best.plan.warnings, *warnings])
+        ),
+        outputs=None,  # a framework returns none, and `parallelize` would choose its own
     )
     return best._replace(plan=plan)
 

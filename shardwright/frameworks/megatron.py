@@ -16,9 +16,14 @@ from shardwright.frameworks.target import (
     FrameworkLayout,
     TargetFramework,
     flags,
-    least_divisor,
 )
 from shardwright.plans import Plan
+
+_ZERO_1 = "Its distributed optimizer is ZeRO-1, whose ranks the summary counts as FSDP or CP."
+_AS_ZERO_2 = (
+    " With one micro-batch, that has the traffic of ZeRO-2 and goes by that name. The memory "
+    "counts unsharded gradients."
+)
 
 
 class Megatron(TargetFramework):
@@ -36,9 +41,18 @@ class Megatron(TargetFramework):
         super().__init__(job, options)
 
     def searches(self) -> Iterator[list[Options]]:
-        """One micro-batch is searched apart, as only then `as_run` adds memory."""
-        options, least = self.options, least_divisor(self.job.samples)
-        given = self.obstacles, self.runs, least
+        """One micro-batch is searched apart, as only then `as_run` adds memory.
+
+        Any other count is a multiple of one of the batch's primes, so each starts a search.
+        """
+        if fixed := self.options.micro_batches:
+            yield self._by_checkpointing(1, micro_batches=fixed)
+            return
+        yield self._by_checkpointing(1, micro_batches=1)
+        yield from map(self._by_checkpointing, _primes(self.job.samples))
+
+    def _by_checkpointing(self, least_count: int, **fixed: Any) -> list[Options]:
+        options, given = self.options, (self.obstacles, self.runs, least_count)
         own = Conventions(self.name, self.job.layer_paths, (NONE, FULL), 1, True, False, *given)
         uniform = [options.recompute] if options.recompute else [NONE, FULL]
         every = [self.searched(replace(own, levels=(level,))) for level in uniform]
@@ -46,9 +60,7 @@ class Megatron(TargetFramework):
             # Stages may disagree on how many layers recompute, and then a single one is tried too.
             is_fixed = options.stages or "pp" in options.degrees
             every[:0] = [self.searched(own), *([] if is_fixed else [self.searched(own, stages=1)])]
-        yield [replace(each, micro_batches=options.micro_batches or 1) for each in every]
-        if least > 1 and not options.micro_batches:
-            yield every
+        return [replace(each, **fixed) for each in every]
 
     def obstacles(self, degrees: Degrees) -> list[str]:
         found, own = super().obstacles(degrees), self._model_flags
@@ -137,10 +149,9 @@ class Megatron(TargetFramework):
 
     def assumptions(self, layout: FrameworkLayout) -> list[str]:
         degrees, sizes = layout.degrees, self.sizes
-        found = [
-            "Its distributed optimizer is ZeRO-1, whose ranks the summary counts as FSDP.",
-            "Add your own data, tokenizer, learning rate and steps. The optimizer is Adam.",
-        ]
+        found = ["Add your own data, tokenizer, learning rate and steps. The optimizer is Adam."]
+        if degrees.fsdp * degrees.cp > 1:
+            found.append(_ZERO_1 + _AS_ZERO_2 * (layout.micro_batches == 1))
         if degrees.tp * degrees.cp > 1:
             found.append("Before Blackwell GPUs, set CUDA_DEVICE_MAX_CONNECTIONS=1.")
         if (vocab := self._vocab(degrees.tp)) != sizes.vocab:
@@ -153,6 +164,11 @@ class Megatron(TargetFramework):
 
     def _vocab(self, tp: int) -> int:
         return math.ceil(self.sizes.vocab / tp) * tp
+
+
+def _primes(number: int) -> list[int]:
+    divisors = [x for x in range(2, number + 1) if number % x == 0]
+    return [x for x in divisors if all(x % y for y in divisors if y < x)]
 
 
 def _expert_tp(degrees: ParallelDegrees) -> int:

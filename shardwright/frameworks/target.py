@@ -1,7 +1,6 @@
 """What the frameworks share: a language model's sizes, a plan in their terms, and their limits."""
 
 import abc
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -177,8 +176,3 @@ def flags(values: dict[str, Any]) -> list[str]:
             words = [] if value is True else value if isinstance(value, list) else [value]
             found += [f"--{name}", *map(str, words)]
     return found
-
-
-def least_divisor(number: int) -> int:
-    """Above 1. For 1 itself, 1."""
-    return next((x for x in range(2, math.isqrt(number) + 1) if number % x == 0), number)

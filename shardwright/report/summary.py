@@ -295,6 +295,8 @@ def _time_lines(program: Program) -> Iterator[str]:
 def savings(plan: PlanData) -> Iterator[tuple[str, str]]:
     """The memory options that the plan uses, each with a sentence that explains it."""
     program = plan.program
+    events = program.stages[program.slowest].events
+    where = " in the slowest stage" * program.is_pipeline
     if plan.precision in (BF16, FP8):
         yield (
             "bf16 mixed precision",
@@ -326,9 +328,7 @@ def savings(plan: PlanData) -> Iterator[tuple[str, str]]:
             "micro-batch needs, such as a load-balancing loss's token counts.",
         )
     if what := checkpointing_text(plan):
-        time_s = sum(op.recompute_s for op in program.ops)
-        time = format_seconds(time_s / program.stage_count)
-        where = " in an average stage" * program.is_pipeline
+        time = format_seconds(sum(x.time_s for x in events if x.part == RECOMPUTE))
         yield what, f"Activations are freed after forward. Recomputing them takes {time}{where}."
     if hosted := [op for op in program.ops if op.on_host]:
         modules = list(dict.fromkeys(printable(op.module or op.name) for op in hosted))
@@ -392,11 +392,13 @@ def checkpointing_text(plan: PlanData) -> str:
     """Where the plan uses activation checkpointing. Empty if it doesn't."""
     blocks = [ops for path, ops in plan.ops_by_block.items() if path]
     if kept := Counter(_kept_by(ops) for ops in blocks if any(op.recomputed for op in ops)):
-        total = sum(map(len, plan.blocks))
-        return ", ".join(
-            f"{'selective ' * bool(what)}activation checkpointing in {count} of {total} blocks"
-            + f" (keeping {what})" * (what not in ("", _MATMULS))
-            for what, count in kept.items()
+        text = f"activation checkpointing in {kept.total()} of {sum(map(len, plan.blocks))} blocks"
+        if len(kept) > 1:
+            kinds = (f"{n} {f'keeping {what}' if what else 'in full'}" for what, n in kept.items())
+            return f"{'selective ' * all(kept)}{text} ({'; '.join(kinds)})"
+        (what,) = kept
+        return (
+            "selective " * bool(what) + text + f" (keeping {what})" * (what not in ("", _MATMULS))
         )
     count = sum(op.recomputed for op in plan.program.ops)
     return f"activation checkpointing of {counted(count, 'op')}" if count else ""

@@ -32,7 +32,8 @@ _NO_TOKENS = (
 
 def run_size(request: Request, question: SizeQuestion) -> SizeAnswer:
     """Raises an error if no GPU type has a cluster."""
-    if request.model.startswith("hf:") and "batch" not in request.hub_flags:
+    needed = {"batch", "seq"} if question.tokens else {"batch"}
+    if request.model.startswith("hf:") and needed - request.hub_flags.keys():
         warnings.warn(
             "the answer depends on --batch and --seq, and the defaults are tiny. Give your run's.",
             stacklevel=1,
@@ -64,7 +65,10 @@ class _Sizer:
 
     def run(self) -> tuple[list[SizedCluster], str]:
         """The clusters on which a plan fits, and why none of them will do, or else ""."""
-        return self._tried, self._search(self._gpu)
+        try:
+            return self._tried, self._search(self._gpu)
+        except ShardwrightError as refusal:  # of fp8, say, which leaves the other types their rows
+            return [], str(refusal)
 
     def _search(self, gpu: str) -> str:
         captured, options, samples = self._captured, self._options, self._samples

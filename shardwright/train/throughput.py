@@ -5,6 +5,8 @@ from collections import deque
 from typing import Any
 
 from costmodel.cluster import Device
+from planner.capture.batch import read_batch
+from planner.graph.kinds import INPUT
 from planner.plan.program import PlanData
 from planner.plan.throughput import StepWork
 from shardwright.train.batches import sample_sizes, samples_and_tokens
@@ -16,7 +18,10 @@ class ThroughputMeter:
     """MFU is of the peak of the `gpu` at hand, since a plan's may be another's, or be corrected."""
 
     def __init__(self, plan: PlanData, example: Any, gpu: Device | None) -> None:
-        self._flops, self._work = plan.model_flops if gpu else None, StepWork.of(plan, gpu)
+        planned = {op.outputs[0].shape for op in plan.program.ops if op.kind == INPUT}
+        has_its_sizes = planned <= {tuple(each.shape) for each in read_batch(example).tensors}
+        self._flops = plan.model_flops if gpu and has_its_sizes else None
+        self._work = StepWork.of(plan, gpu)
         self._planned = _moments(sample_sizes(example, padded=True))
         self._ends_s = deque[float](maxlen=_RECENT_STEPS)
 

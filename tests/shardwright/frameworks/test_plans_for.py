@@ -53,6 +53,22 @@ def test_megatrons_gradient_buffer_counts_with_one_micro_batch(tmp_path):
     assert planned.plan.program.memory.gradient_bytes >= 4 * planned.summary()["parameters"]
 
 
+def test_a_saved_plan_says_whose_it_is_and_makes_a_report(pipeline, tmp_path):
+    pipeline.plan.save(saved := tmp_path / "plan.json")
+    assert main(["report", str(saved), "-o", str(page := tmp_path / "plan.html")]) == 0
+    assert "only what megatron can run" in page.read_text(encoding="utf-8")
+    assert "outputs=" not in str(pipeline)
+
+
+@pytest.mark.slow
+def test_megatron_accumulates_over_an_odd_count_of_micro_batches(tmp_path):
+    options = {"parallelism": "fsdp=8", "recompute": "none", "batch": 24, "seq": 2048}
+    three = planned_for("megatron", tmp_path, SHORT, micro_batches=3, **options)
+    memory = int(1.1 * three.summary()["peak_memory_bytes"])
+    found = planned_for("megatron", tmp_path, SHORT, memory=memory, **options)
+    assert found.arguments == three.arguments
+
+
 @pytest.mark.slow
 def test_megatron_recomputes_only_the_first_layers_that_it_must(tmp_path):
     options = {"parallelism": "fsdp=8", "micro_batches": 2, "seq": 2048}

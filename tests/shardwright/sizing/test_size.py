@@ -71,6 +71,13 @@ def test_clusters_are_ranked_by_cost_and_come_from_one_capture(run, monkeypatch)
     assert Path("size.html").read_text(encoding="utf-8").count("<circle") == 3
 
 
+@pytest.mark.filterwarnings("ignore:.*fp8")
+def test_a_gpu_type_without_the_precision_leaves_the_others_their_rows(run):
+    status, out, err = run("size job.py:small --gpus A100,H100 --precision fp8 --json")
+    assert (status, [row["gpu"] for row in json.loads(out)]) == (0, ["H100"])
+    assert "A100-80GB: precision fp8 needs" in err
+
+
 def test_what_was_not_asked_is_null(run):
     (row,) = json.loads(run("size job.py:plain --json")[1])
     assert [row[key] for key in ("tokens_per_s", "days", "gpu_hours", "cost")] == [None] * 4

@@ -17,3 +17,5 @@ def test_mfu_is_of_the_gpu_at_hand_and_there_is_none_without_one():
     line = ThroughputMeter(plan, ids, PRESETS["H100"].device).metrics(batch, 1e-9, 0)
     assert line["mfu"] == pytest.approx(5 * 6 * 16 * 32 / 1e-9 / 989.4e12)
     assert "mfu" not in ThroughputMeter(plan, ids, None).metrics(batch, 1e-9, 0)
+    shorter = ids[:, :-1]  # the plan's FLOPs aren't this example's
+    assert "mfu" not in ThroughputMeter(plan, shorter, PRESETS["H100"].device).metrics(batch, 1, 0)

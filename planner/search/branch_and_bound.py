@@ -131,7 +131,7 @@ class _Tree:
         self.feasible: list[Mesh] = []  # that have any plan, whether or not it fits
         self._hopes: dict[CandidatePlan, float] = {}
         self._warm_starts: dict[int, Lagrangian] = {}  # the last pipeline's, by its inner axis
-        self._unevenness: dict[int, float] = {}  # by stages: a plan's time over that of even cuts
+        self._unevenness: dict[Pipeline, float] = {}  # a plan's time over that of even cuts
         self._branches: list[_Branch] = []
         self._queue: list[_Branch] = []
         self._recovered = 0
@@ -200,8 +200,13 @@ class _Tree:
         return branch.hope_s * self._unevenness_of(branch) * handicap
 
     def _unevenness_of(self, branch: _Branch) -> float:
-        """More stages are cut no more evenly than fewer were."""
-        known = (x for stages, x in self._unevenness.items() if stages <= branch.pipeline.stages)
+        """Under one schedule, more stages are cut no more evenly than fewer were."""
+        own = branch.pipeline
+        known = (
+            ratio
+            for other, ratio in self._unevenness.items()
+            if other.stages <= own.stages and (other.virtual_stages > 1) == (own.virtual_stages > 1)
+        )
         return max(known, default=1.0)
 
     def _is_worth(self, branch: _Branch, least_gain: float) -> bool:
@@ -213,7 +218,7 @@ class _Tree:
         stages, cuts = branch.pipeline.stages, self.best.balance
         if stages > 1 and not cuts:
             least_gain = _WORTH_A_PIPELINE
-        elif cuts and stages == cuts.pipeline.stages and self.best in self._hopes:
+        elif cuts and branch.pipeline == self.best.problem.pipeline and self.best in self._hopes:
             like_s = self._hopes[self.best] * self._unevenness_of(branch)  # as loose a bound
             to_beat_s = min(to_beat_s, like_s * _MOST_SHORTFALL)
         is_promising = self._expected_s(branch) < (1 - least_gain) * to_beat_s
@@ -274,9 +279,9 @@ class _Tree:
         self._recovered += 1
         self.offer(*plans)
         if plans and plans[0].fits and (cuts := plans[0].balance):
-            known = self._unevenness.get(cuts.pipeline.stages, _MOST_UNEVENNESS)
+            known = self._unevenness.get(branch.pipeline, _MOST_UNEVENNESS)
             even_s = self._workload.floors.uneven_s(cuts.pipeline, count, cuts.even_s)
-            self._unevenness[cuts.pipeline.stages] = min(known, max(cuts.time_s / even_s, 1))
+            self._unevenness[branch.pipeline] = min(known, max(cuts.time_s / even_s, 1))
         if plans and plans[0].lacks_memory:
             self._open_next(branch)
 

@@ -67,6 +67,7 @@ _BASES = {
 }
 _EXPOSED = "in exposed collectives"
 _TIME_PARTS = {
+    ROUTING: "routing",
     FORWARD: "forward",
     BACKWARD: "backward",
     RECOMPUTE: "recompute",

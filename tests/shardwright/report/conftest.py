@@ -18,7 +18,7 @@ def _plan(which, **options):
 @pytest.fixture(scope="session")
 def plan():
     """It has two axes, an all-to-all, an uneven split, an op with no rule and a blocked split."""
-    return _plan(job.job, cluster="1x4xA100-80GB", mode="fsdp+tensor")
+    return _plan(job.job, cluster="1x4xH100", mode="fsdp+tensor")
 
 
 @pytest.fixture(scope="session")

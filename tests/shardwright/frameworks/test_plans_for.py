@@ -54,8 +54,9 @@ def test_megatrons_gradient_buffer_counts_with_one_micro_batch(tmp_path):
 
 
 def test_a_saved_plan_says_whose_it_is_and_makes_a_report(pipeline, tmp_path):
-    pipeline.plan.save(saved := tmp_path / "plan.json")
-    assert main(["report", str(saved), "-o", str(page := tmp_path / "plan.html")]) == 0
+    saved, page = tmp_path / "plan.json", tmp_path / "plan.html"
+    pipeline.plan.save(saved)
+    assert main(["report", str(saved), "-o", str(page)]) == 0
     text = page.read_text(encoding="utf-8")
     assert "only what megatron can run" in text and "has no baselines" in text
     assert "outputs=" not in str(pipeline)

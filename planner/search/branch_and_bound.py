@@ -24,7 +24,6 @@ _WORTHWHILE = 0.002  # the gain that a branch must promise
 _WORTH_A_PIPELINE = 0.05  # over a plan with none: its bound leaves out that cuts are uneven
 _MOST_UNEVENNESS = 1.15  # that one pipeline's cuts are taken to foretell for the deeper ones
 _MOST_SHORTFALL = 1.01  # of the best plan behind its branch's estimate, that others are excused
-_MOST_LOOSENESS = 1.1  # and that the same pipeline's other branches are taken to share
 _MOST_RECOVERED = 4  # branches, once a plan fits
 _MOST_FRUITLESS = 8  # and while none does
 _MOST_SMALLEST = 2  # branches whose leanest plans are tried when nothing else fits
@@ -216,12 +215,13 @@ class _Tree:
         # Plans fall a little short of their branches' estimates, so compare estimate with estimate.
         time_s = self.best.time_s
         to_beat_s = min(max(self._hopes.get(self.best, time_s), time_s / _MOST_SHORTFALL), time_s)
-        stages, cuts = branch.pipeline.stages, self.best.balance
-        if stages > 1 and not cuts:
+        best, cuts = self.best.problem, self.best.balance
+        is_alike = (branch.pipeline, branch.count) == (best.pipeline, best.count)
+        if branch.pipeline.stages > 1 and not cuts:
             least_gain = _WORTH_A_PIPELINE
-        elif cuts and branch.pipeline == self.best.problem.pipeline and self.best in self._hopes:
+        elif cuts and is_alike and self.best in self._hopes:
             like_s = self._hopes[self.best] * self._unevenness_of(branch)  # as loose a bound
-            to_beat_s = min(to_beat_s, max(like_s * _MOST_SHORTFALL, time_s / _MOST_LOOSENESS))
+            to_beat_s = min(to_beat_s, like_s * _MOST_SHORTFALL)
         is_promising = self._expected_s(branch) < (1 - least_gain) * to_beat_s
         return is_promising and self._recovered < _MOST_RECOVERED and not self._deadline.expired()
 

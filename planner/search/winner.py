@@ -5,8 +5,7 @@ from collections.abc import Collection, Sequence
 from planner.search.candidates import TIE, CandidatePlan, Rank, SimulatedPlan, simulate
 from planner.search.offloading import has_room
 
-# By which a pipeline is taken to be slower than its estimate: as others were, within these limits.
-_LEAD, _MOST_LEAD = 0.01, 0.06
+_MOST_LEAD = 0.06  # by which a pipeline is taken to be slower than its estimate, if others were
 _NEAR_MISS = 0.01  # of the limit, by which the abridged graph may overstate a peak
 
 
@@ -17,7 +16,7 @@ class SimulationCache(dict[CandidatePlan, SimulatedPlan]):
     def expected_s(self, candidate: CandidatePlan) -> float:
         """What the simulator is likely to say. Without a pipeline, the estimate is nearly exact."""
         known = (plan.program.time_s / x.time_s - 1 for x, plan in self.items() if x.balance)
-        lead = min(max([_LEAD, *known]), _MOST_LEAD) if candidate.balance else 0.0
+        lead = min(max([0.0, *known]), _MOST_LEAD) if candidate.balance else 0.0
         return candidate.time_s * (1 + lead)
 
     def has_host_room(self, candidate: CandidatePlan) -> bool:

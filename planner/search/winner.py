@@ -50,7 +50,7 @@ def winner(
 
     def intricacy(each: CandidatePlan) -> tuple[int, ...]:
         """Stages, offload, strategies that no baseline has, mesh axes; the first counts most."""
-        axes = sum(size > 1 for size in each.problem.mesh.shape)
+        axes = len(each.problem.mesh.shape)
         return bool(each.balance), _is_offloaded(each), each not in baselines, axes
 
     any_has_host_room = any(map(simulated.has_host_room, candidates))
